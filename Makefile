@@ -1,0 +1,26 @@
+# `test`, `demo` and `bench` set up .venv themselves. The GPU targets use the Python that they find, with no network.
+PYTHON ?= python3
+BIN := .venv/bin
+# Keeps freed memory mapped, for every contender alike: page faults would swamp the large timings.
+MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_TOP_PAD_=100000000
+
+.PHONY: test lint demo bench
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[cli]"
+	touch $@
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py
+
+bench: .venv/ready
+	$(MALLOC) $(BIN)/python -m benchmarks.cpu $(ARGS)

@@ -1,0 +1,137 @@
+"""The rotation in plain array operations. It serves every device without a kernel, and specifies the kernels.
+
+It needs no float64, no 64-bit integer, no overflow and no matrix product: devices and compilers each lack one of
+these, or round it in silence.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ..layout import INTEGERS, PLACES, Array, Given, bsh, compute_dtype, dtype_name, given_layout
+from ..plan import Plan
+
+
+class Arrays(Protocol):
+    """What the formula needs of a framework, beyond operators and the functions of `xp` that NumPy names."""
+
+    xp: Any
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        """`x` in that dtype, on the device of the rotated arrays."""
+
+    def arange(self, n: int) -> Array: ...
+
+    def digit_turns(self, plan: Plan, dtype: str) -> Array:
+        """`plan.digit_turns`, on the device."""
+
+    def count_up_to(self, rising: Array, values: Array) -> Array:
+        """For each value, how many elements of `rising` are no greater."""
+
+
+def rotate(arrays: Arrays, xs: Sequence[Array], plan: Plan, layout: str, offset: Any, given: Given) -> list[Array]:
+    cos, sin, real = tables(arrays, xs[0], plan, layout, offset, given)
+    return [turn(arrays, x, plan, layout, cos, sin, real) for x in xs]
+
+
+def tables(
+    arrays: Arrays, x: Array, plan: Plan, layout: str, offset: Any, given: Given
+) -> tuple[Array, Array, Array | None]:
+    """cos and sin as `(b or 1, s or 1, h or 1, pairs)`, and for packed sequences which tokens are not padding."""
+    dtype = compute_dtype(x)
+    if not plan.head_dim:
+        cos, sin = (_spread(arrays.cast(given[name], dtype), name) for name in ("cos", "sin"))
+        return cos, sin if plan.sign > 0 else -sin, None
+    whole, rest, offset, real = _positions(arrays, bsh(layout, x.shape, 1)[1], offset, given, dtype)
+    digits = _digits(arrays, whole, rest, offset, dtype)
+    if "coords" in given:
+        digits = [digit[..., list(plan.axes)] for digit in digits]
+    coarse, fine = arrays.digit_turns(plan, dtype)
+    exact = sum(digit * coarse[j] for j, digit in enumerate(digits[:6]))
+    small = sum(digit * fine[j] for j, digit in enumerate(digits))
+    # Whole half turns come off exactly, as a sign. The smaller angle that is left rounds less.
+    halves = arrays.xp.round(2 * exact)
+    angle = (math.tau * (exact - halves / 2 + small))[:, :, None]
+    magnitude = (plan.magnitude * (1 - 2 * abs(halves - 2 * arrays.xp.round(halves / 2))))[:, :, None]
+    return arrays.xp.cos(angle) * magnitude, arrays.xp.sin(angle) * magnitude, real
+
+
+def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Array, real: Array | None) -> Array:
+    """Rotates `x` by the result of `tables`."""
+    xp, dtype = arrays.xp, dtype_name(x)
+    pairs = cos.shape[-1]
+    cos, sin = align(xp, cos, layout), align(xp, sin, layout)
+    a, b = (arrays.cast(part, compute_dtype(x)) for part in split_pairs(x, plan, pairs))
+    parts = [arrays.cast(a * cos - b * sin, dtype), arrays.cast(a * sin + b * cos, dtype)]
+    if plan.pairing == "adjacent":
+        parts = [xp.stack(parts, -1).reshape((*x.shape[:-1], 2 * pairs))]
+    end = plan.start + 2 * pairs
+    before = [x[..., : plan.start]] if plan.start else []
+    after = [x[..., end:]] if end < x.shape[-1] else []
+    out = xp.concatenate([*before, *parts, *after], -1)
+    return out if real is None else xp.where(align(xp, real[None, :, None, None], layout), out, x)
+
+
+def split_pairs(x: Array, plan: Plan, pairs: int) -> tuple[Array, Array]:
+    """Views of every pair's first and second feature."""
+    start, end = plan.start, plan.start + 2 * pairs
+    if plan.pairing == "adjacent":
+        return x[..., start:end:2], x[..., start + 1 : end : 2]
+    return x[..., start : start + pairs], x[..., start + pairs : end]
+
+
+def align(xp: Any, table: Array, layout: str) -> Array:
+    """A view of a `(b, s, h, d)` array in `layout`. Axes that the layout lacks have size 1."""
+    table = table[tuple(slice(None) if letter in layout else 0 for letter in "bsh")]
+    order = [layout.index(letter) for letter in "bshd" if letter in layout]
+    return xp.moveaxis(table, tuple(range(len(order))), tuple(order))
+
+
+def _spread(array: Array, name: str) -> Array:
+    """A given array with the axes that it lacks among batch, sequence and heads added."""
+    layout = given_layout(name, array.ndim)
+    return array[tuple(slice(None) if letter in layout else None for letter in "bsh")]
+
+
+def _positions(
+    arrays: Arrays, length: int, offset: Any, given: Given, dtype: str
+) -> tuple[Array, Array | None, Array, Array | None]:
+    """Whole positions, fractions and offsets, each broadcasting to `(b, s, coordinates)`, and the real tokens."""
+    xp = arrays.xp
+    rest = real = None
+    if "offset" in given:
+        offset = arrays.cast(given["offset"], "int32").reshape((-1, 1, 1))
+    names = [name for name in PLACES if name in given]
+    if names:
+        whole = _spread(given[names[0]], names[0])
+        if dtype_name(whole) not in INTEGERS:
+            # Split before any cast or move, so that float64 positions stay exact on a device without float64.
+            nearest = whole.round()
+            whole, rest = nearest, arrays.cast(whole - nearest, dtype)
+        return arrays.cast(whole, "int32"), rest, offset, None
+    whole = arrays.arange(length)
+    if "cu_seqlens" in given:
+        boundaries = arrays.cast(given["cu_seqlens"], "int32")
+        real = whole < boundaries[-1]
+        if boundaries.shape[0] > 1:
+            sequence = xp.where(real, arrays.count_up_to(boundaries[1:], whole), 0)
+            whole = whole - boundaries[sequence]
+            if "offset" in given and offset.shape[0] > 1:
+                offset = offset[sequence].reshape((1, -1, 1))
+        else:
+            offset = 0
+    return whole[None, :, None], None, offset, real
+
+
+def _digits(arrays: Arrays, whole: Array, rest: Array | None, offset: Any, dtype: str) -> list[Array]:
+    """The digits of `whole + offset + rest` at `DIGIT_PLACES`, the top one signed, and then what they leave."""
+    low = whole % 65536 + offset % 65536  # added in halves, since the sum might not fit int32
+    high = whole // 65536 + offset // 65536 + low // 65536
+    digits = [arrays.cast(digit, dtype) for digit in (low % 256, low // 256 % 256, high % 256, high // 256)]
+    if rest is not None:
+        for _ in range(2):
+            rest = rest * 256
+            digits.append(arrays.xp.round(rest))
+            rest = rest - digits[-1]
+        digits.append(rest)
+    return digits

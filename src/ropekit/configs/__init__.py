@@ -1,0 +1,1 @@
+"""A model's description, read into `Rope`'s arguments layer by layer."""

@@ -1,0 +1,281 @@
+"""Scalings: ways to change the frequencies so that a model reaches past its trained length.
+
+All are frozen values that work in float64.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .scalars import each, finite, integer, positive, store
+
+__all__ = [
+    "NTK",
+    "Divisors",
+    "DynamicNTK",
+    "Frequencies",
+    "Linear",
+    "Llama3",
+    "LongRope",
+    "Proportional",
+    "Scaling",
+    "Yarn",
+]
+
+Vector = NDArray[np.float64]
+
+
+class Scaling:
+    """The base of all scalings. Make a subclass a frozen dataclass, so that its `Rope` stays hashable.
+
+    Define `scale`; or, if the frequencies depend on the sequence's length, define `for_length` and leave `scale` out.
+    """
+
+    attention_factor: float = 1.0
+    """Multiplies cos and sin. The call applies it."""
+    softmax_factor: float = 1.0
+    """Multiplies the model's softmax scale. The caller applies it."""
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        """The scaled frequencies, from the plain ladder `base ** (-i / len(frequencies))`."""
+        name = type(self).__name__
+        if type(self).for_length is Scaling.for_length:
+            raise TypeError(f"scaling {name} must define scale(frequencies, base) or for_length(n)")
+        raise ValueError(
+            f"{name} frequencies depend on the sequence's length: use rope.for_length(n), with the same n for "
+            "the queries and for every key that they meet"
+        )
+
+    def for_length(self, n: int) -> "Scaling | None":
+        """The fixed scaling for sequences of `n` tokens; None is no scaling."""
+        return self
+
+
+@dataclass(frozen=True)
+class Linear(Scaling):
+    """Position interpolation (Chen et al. 2023): every frequency is divided by `factor`."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        store(self, factor=positive("factor", self.factor))
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        return frequencies / self.factor
+
+
+@dataclass(frozen=True)
+class NTK(Scaling):
+    """NTK-aware scaling (Peng et al. 2023): the base grows until the slowest pair is `factor` times slower."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        store(self, factor=positive("factor", self.factor))
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        return frequencies / self.factor ** np.linspace(0.0, 1.0, len(frequencies))
+
+
+@dataclass(frozen=True)
+class DynamicNTK(Scaling):
+    """No scaling up to `trained_length`; for a longer `n`, `NTK(factor * n / trained_length - (factor - 1))`."""
+
+    factor: float
+    trained_length: int
+
+    def __post_init__(self) -> None:
+        _store_extension(self)
+
+    def for_length(self, n: int) -> NTK | None:
+        return NTK(1 + self.factor * (n - self.trained_length) / self.trained_length) if n > self.trained_length else None
+
+
+@dataclass(frozen=True)
+class Yarn(Scaling):
+    """YaRN (Peng et al. 2023).
+
+    Pairs that turn more than `beta_fast` times in `trained_length` keep their frequency, those that turn less than
+    `beta_slow` times are divided by `factor`, and a ramp over the pair's index joins the two. `truncate` rounds the
+    ramp's ends outward to whole pairs. Unless stated, `attention_factor` is `0.1 * ln(factor) + 1`.
+    """
+
+    factor: float
+    trained_length: int
+    _: KW_ONLY
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = None  # type: ignore[assignment]
+    softmax_factor: float = 1.0
+    _derived: float | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        _store_extension(self)
+        _store_positive(self, "beta_fast", "beta_slow", "softmax_factor")
+        if self.beta_fast < self.beta_slow:
+            raise ValueError(f"beta_fast must be at least beta_slow ({self.beta_slow}), got {self.beta_fast}")
+        if not isinstance(self.truncate, bool):
+            raise TypeError(f"truncate must be True or False, got {self.truncate!r}")
+        _store_attention_factor(self, 0.1 * math.log(max(self.factor, 1.0)) + 1)
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        if base <= 1:
+            raise ValueError(f"Yarn needs a base above 1, got {base}")
+        pairs = len(frequencies)
+        low, high = (
+            pairs * math.log(self.trained_length / (math.tau * turns)) / math.log(base)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        # The bound of 2 * pairs - 1 and the width of an empty ramp are those of the authors' code.
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        ramp = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0.0, 1.0)
+        return _blend(frequencies, self.factor, ramp)
+
+
+@dataclass(frozen=True)
+class LongRope(Scaling):
+    """LongRoPE (Ding et al. 2024): one divisor for each pair, `short` up to `trained_length` and `long` past it.
+
+    Unless stated, `attention_factor` is `sqrt(1 + ln(factor) / ln(trained_length))`, where `factor` is the model's
+    maximum length over `trained_length`. `long_attention_factor`, if given, replaces it past `trained_length`.
+    """
+
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    trained_length: int
+    _: KW_ONLY
+    factor: float = 1.0
+    attention_factor: float = None  # type: ignore[assignment]
+    long_attention_factor: float | None = None
+    _derived: float | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        store(self, short=each(positive, "short", self.short), long=each(positive, "long", self.long))
+        if len(self.short) != len(self.long):
+            raise ValueError(f"short and long must be equally long, got {len(self.short)} and {len(self.long)} values")
+        _store_extension(self, least_length=2)
+        _store_attention_factor(self, math.sqrt(1 + math.log(max(self.factor, 1.0)) / math.log(self.trained_length)))
+        if self.long_attention_factor is not None:
+            _store_positive(self, "long_attention_factor")
+
+    def for_length(self, n: int) -> "Divisors":
+        if n <= self.trained_length:
+            return Divisors(self.short, attention_factor=self.attention_factor)
+        return Divisors(self.long, attention_factor=self.long_attention_factor or self.attention_factor)
+
+
+@dataclass(frozen=True)
+class Llama3(Scaling):
+    """The scaling of Llama 3.1 and later.
+
+    Pairs that turn more than `high_freq_factor` times in `trained_length` keep their frequency, those that turn less
+    than `low_freq_factor` times are divided by `factor`, and a ramp over the number of turns joins the two.
+    """
+
+    factor: float
+    trained_length: int
+    _: KW_ONLY
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        _store_extension(self)
+        _store_positive(self, "low_freq_factor", "high_freq_factor")
+        if self.high_freq_factor < self.low_freq_factor:
+            raise ValueError(
+                f"high_freq_factor must be at least low_freq_factor ({self.low_freq_factor}), "
+                f"got {self.high_freq_factor}"
+            )
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        turns = frequencies * self.trained_length / math.tau
+        low, high = self.low_freq_factor, self.high_freq_factor
+        ramp = np.where(turns < low, 1.0, 0.0) if low == high else np.clip((high - turns) / (high - low), 0.0, 1.0)
+        return _blend(frequencies, self.factor, ramp)
+
+
+@dataclass(frozen=True)
+class Proportional(Scaling):
+    """p-RoPE (Barbero et al. 2024): the fastest `fraction` of the pairs turn, divided by `factor`; the rest stand.
+
+    Unlike a smaller `rotary_dim`, it keeps the whole head's pairs and ladder.
+    """
+
+    fraction: float
+    _: KW_ONLY
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        store(self, fraction=finite("fraction", self.fraction), factor=positive("factor", self.factor))
+        if not 0 <= self.fraction <= 1:
+            raise ValueError(f"fraction must be from 0 to 1, got {self.fraction}")
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        pairs = len(frequencies)
+        return np.where(np.arange(pairs) < int(self.fraction * pairs), frequencies / self.factor, 0.0)
+
+
+@dataclass(frozen=True)
+class Divisors(Scaling):
+    """Each pair's frequency is divided by its own value."""
+
+    values: tuple[float, ...]
+    _: KW_ONLY
+    attention_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        store(self, values=each(positive, "values", self.values))
+        _store_positive(self, "attention_factor")
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        return frequencies / _per_pair(self.values, len(frequencies))
+
+
+@dataclass(frozen=True)
+class Frequencies(Scaling):
+    """The frequencies themselves, in radians per position. A negative one turns the other way."""
+
+    values: tuple[float, ...]
+    _: KW_ONLY
+    attention_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        store(self, values=each(finite, "values", self.values))
+        _store_positive(self, "attention_factor")
+
+    def scale(self, frequencies: Vector, base: float) -> Vector:
+        return _per_pair(self.values, len(frequencies))
+
+
+def _blend(frequencies: Vector, factor: float, ramp: Vector) -> Vector:
+    """Unscaled where `ramp` is 0, divided by `factor` where it is 1."""
+    return frequencies * (1 - ramp) + frequencies / factor * ramp
+
+
+def _per_pair(values: tuple[float, ...], pairs: int) -> Vector:
+    if len(values) != pairs:
+        raise ValueError(f"scaling must hold one value for each of the {pairs} pairs, got {len(values)} values")
+    return np.array(values, np.float64)
+
+
+def _store_positive(scaling: Scaling, *names: str) -> None:
+    store(scaling, **{name: positive(name, getattr(scaling, name)) for name in names})
+
+
+def _store_extension(scaling: DynamicNTK | Yarn | LongRope | Llama3, least_length: int = 1) -> None:
+    _store_positive(scaling, "factor")
+    store(scaling, trained_length=integer("trained_length", scaling.trained_length, least_length))
+
+
+def _store_attention_factor(scaling: Yarn | LongRope, derived: float) -> None:
+    # `dataclasses.replace` hands a derived value back as if it were stated. `_derived` tells the two apart, so
+    # that a new `factor` brings its own `attention_factor`.
+    if scaling.attention_factor is None or scaling.attention_factor == scaling._derived:
+        store(scaling, attention_factor=derived, _derived=derived)
+    else:
+        store(scaling, attention_factor=positive("attention_factor", scaling.attention_factor), _derived=None)
