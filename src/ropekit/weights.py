@@ -1,0 +1,59 @@
+"""Moves a checkpoint from one pairing to the other, by reordering the features of its q and k projections."""
+
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .plan import check_pairing
+from .rope import Rope
+from .scalars import integer
+
+__all__ = ["convert"]
+
+X = TypeVar("X")
+
+
+def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
+    """Reorders a q or k parameter that was made for `rope`, so that it serves `replace(rope, pairing=to)`.
+
+    Attention scores stay the same once every parameter between the projections and the rotation is converted, for
+    both q and k: weights, biases and QK-norms. Values are only moved, so converting back restores every bit.
+
+    Args:
+        weight: A NumPy array or a torch tensor of any dtype. The result is a new contiguous one of the same kind.
+        rope: Gives the present pairing, `head_dim` and the slice that turns. Other features stay in place.
+        to: The pairing wanted, `"half"` or `"adjacent"`.
+        heads: How many heads lie along `axis`: the key-value heads for k, and 1 for a norm that the heads share.
+            It is required because a fused qkv or a latent-attention weight would also divide into heads.
+        axis: The axis of output features: 0 for a `torch.nn.Linear`, -1 for an `(in, out)` kernel.
+    """
+    array: Any = weight
+    if not (isinstance(array, np.ndarray) or hasattr(array, "contiguous")):
+        raise TypeError(f"weight must be a NumPy array or a torch tensor, got {type(weight).__name__}")
+    if not isinstance(rope, Rope):
+        raise TypeError(f"rope must be the Rope that the weight was made for, such as Rope(128); got {rope!r}")
+    check_pairing(to, "to")
+    heads = integer("heads", heads, 1)
+    shape = tuple(array.shape)
+    if integer("axis", axis, -len(shape)) >= len(shape):
+        raise ValueError(f"axis must be one of the {len(shape)} axes of weight {shape}, got {axis}")
+    if shape[axis] != heads * rope.head_dim:
+        raise ValueError(
+            f"weight must have heads * head_dim = {heads} * {rope.head_dim} = {heads * rope.head_dim} features along "
+            f"axis {axis}, got shape {shape}. Pass the key-value heads for k and heads=1 for a per-head norm; split a "
+            "fused qkv first; for latent attention, give a rope with the whole head_dim and a rotary_start"
+        )
+
+    head = np.arange(rope.head_dim)
+    head[_pairs(rope, to)] = _pairs(rope, rope.pairing)
+    order = (rope.head_dim * np.arange(heads)[:, None] + head).ravel()
+    if isinstance(array, np.ndarray):
+        return cast(X, array.take(order, axis))
+    return cast(X, array[(slice(None),) * (axis % len(shape)) + (order.tolist(),)].contiguous())
+
+
+def _pairs(rope: Rope, pairing: str) -> NDArray[np.intp]:
+    """`(pairs, 2)`: where in a head each pair's two features lie."""
+    features = rope.rotary_start + np.arange(rope._width)
+    return features.reshape(2, -1).T if pairing == "half" else features.reshape(-1, 2)
