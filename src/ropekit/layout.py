@@ -141,7 +141,9 @@ def _check_integers(name: str, array: Array) -> None:
 
 def _check_places(name: str, places: Array, plan: Plan, batch: int, length: int) -> None:
     if dtype_name(places) not in (*INTEGERS, "float32", "float64"):
-        raise TypeError(f"{name} must be integers, float32 or float64, got {dtype_name(places)}, which cannot hold them")
+        raise TypeError(
+            f"{name} must be integers, float32 or float64, got {dtype_name(places)}, which cannot hold them"
+        )
     shape = tuple(places.shape)
     if name == "by":
         if shape and not (len(shape) == 2 and _fits(shape[0], batch) and _fits(shape[1], length)):

@@ -90,7 +90,9 @@ class DynamicNTK(Scaling):
         _store_extension(self)
 
     def for_length(self, n: int) -> NTK | None:
-        return NTK(1 + self.factor * (n - self.trained_length) / self.trained_length) if n > self.trained_length else None
+        return (
+            NTK(1 + self.factor * (n - self.trained_length) / self.trained_length) if n > self.trained_length else None
+        )
 
 
 @dataclass(frozen=True)

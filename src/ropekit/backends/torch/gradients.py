@@ -1,0 +1,66 @@
+"""The backward pass, shared by the `autograd.Function` and the operator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...layout import TABLES, Given, compute_dtype, given_layout
+from ...plan import Plan, transposed
+from ..portable import split_pairs
+
+
+def save(
+    ctx: Any, xs: Sequence[Tensor], out: Sequence[Tensor], plan: str, layout: str, offset: Any, given: Given
+) -> None:
+    """Saves the positions or tables. The inputs are saved only where the tables need gradients."""
+    learned = any(array.requires_grad for array in given.values())
+    ctx.save_for_backward(*map(_saveable, given.values()), *(xs if learned else ()))
+    ctx.call = plan, layout, offset, tuple(given), [x.requires_grad for x in xs]
+    ctx.set_materialize_grads(False)
+    if not learned:
+        ctx.mark_non_differentiable(*(y for x, y in zip(xs, out, strict=True) if not x.requires_grad))
+
+
+def backward(
+    ctx: Any, grads: Sequence[Tensor | None], rotate: Callable[..., Sequence[Tensor]]
+) -> tuple[list[Tensor | None], dict[str, Tensor | None]]:
+    """The gradients of the inputs, which are the same rotation turned backward, and those of any tables."""
+    text, layout, offset, names, needed = ctx.call
+    saved = ctx.saved_tensors
+    given, xs = dict(zip(names, saved, strict=False)), saved[len(names) :]
+    plan = transposed(text)
+    wanted = {i: grad for i, grad in enumerate(grads) if grad is not None and needed[i]}
+    turned = (
+        dict(zip(wanted, rotate(tuple(wanted.values()), plan, layout, offset, given, False), strict=True))
+        if wanted
+        else {}
+    )
+    of_tables: dict[str, Tensor | None] = {name: None for name in TABLES if name in given}
+    for x, grad in zip(xs, grads, strict=False):
+        if grad is not None:
+            for name, part in zip(TABLES, _table_gradients(x, grad, given["cos"], plan, layout), strict=True):
+                total = of_tables[name]
+                of_tables[name] = part if total is None else total + part
+    return [turned.get(i) for i in range(len(grads))], of_tables
+
+
+def _saveable(array: Tensor) -> Tensor:
+    """Positions or tables made under inference mode cannot be saved as they are."""
+    return array.clone() if type(array) is Tensor and array.is_inference() else array
+
+
+def _table_gradients(x: Tensor, grad: Tensor, table: Tensor, back: Plan, layout: str) -> tuple[Tensor, Tensor]:
+    dtype = getattr(torch, compute_dtype(x))
+    (a, b), (grad_a, grad_b) = (split_pairs(_bshd(t, layout).to(dtype), back, table.shape[-1]) for t in (x, grad))
+    of_cos = torch.addcmul(grad_a * a, grad_b, b)
+    of_sin = torch.addcmul(grad_b * a, grad_a, b, value=-1)
+    shape = _bshd(table, given_layout("cos", table.ndim)).shape
+    of_cos, of_sin = (part.sum_to_size(shape).reshape(table.shape) for part in (of_cos, of_sin))
+    return of_cos, of_sin if back.sign < 0 else -of_sin
+
+
+def _bshd(t: Tensor, layout: str) -> Tensor:
+    t = t.permute([layout.index(letter) for letter in "bshd" if letter in layout])
+    return t[tuple(slice(None) if letter in layout else None for letter in "bsh")]

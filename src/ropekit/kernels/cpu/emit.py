@@ -1,0 +1,108 @@
+"""Shorthands for writing Numba intrinsics as LLVM vector code.
+
+The code is target-neutral: LLVM lowers it to AVX-512, AVX2 or NEON. Pointers are integers, and no access assumes
+any alignment.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Value: TypeAlias = Any
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+POINTER = I8.as_pointer()
+
+WIDTH = 16
+"""Pairs in a full vector step. `plan.PADDING` is a multiple of it."""
+
+
+class Emitter:
+    """An `IRBuilder`, and more."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.builder, name)
+
+    def at(self, address: Value, index: Value, size: Value | int) -> Value:
+        return self.add(address, self.mul(index, I64(size) if isinstance(size, int) else size))
+
+    def read(self, address: Value, kind: Any, count: int = 0) -> Value:
+        kind = ir.VectorType(kind, count) if count else kind
+        return self.load(self.inttoptr(address, kind.as_pointer()), align=1)
+
+    def write(self, address: Value, value: Value) -> Value:
+        return self.store(value, self.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        return self.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+    def splat(self, scalar: Value, count: int = WIDTH) -> Value:
+        vector = self.insert_element(ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined), scalar, I32(0))
+        return self.pick(vector, vector, [0] * count)
+
+    def extern(self, name: str, returns: Any, *args: Value) -> Value:
+        kind = ir.FunctionType(returns, [arg.type for arg in args])
+        return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
+
+    def math(self, name: str, *args: Value) -> Value:
+        kind = args[0].type
+        return self.extern(f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *args)
+
+    def is_nan(self, value: Value) -> Value:
+        return self.fcmp_unordered("uno", value, value)
+
+    def nonzero(self, value: Value) -> Any:
+        return self.if_then(self.icmp_signed("!=", value, I64(0)))
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, stride: int = 1) -> Iterator[Value]:
+        with cgutils.for_range_slice(self.builder, start, stop, I64(stride), I64) as (index, _):
+            yield index
+
+
+def like(value: Value, element: Any) -> Any:
+    return ir.VectorType(element, value.type.count)
+
+
+def constant(value: Value, number: float) -> Value:
+    """`number` in each lane of a vector of the type of `value`."""
+    return ir.Constant(value.type, [number] * value.type.count)
+
+
+def real_type(size: int) -> Any:
+    return F64 if size == 8 else F32
+
+
+def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[..., Value]], Any]:
+    """Makes `emit(emitter, *arguments)` an intrinsic. Its first `literals` arguments arrive as Python ints."""
+
+    def decorate(emit: Callable[..., Value]) -> Any:
+        def typer(typing_context: Any, *arguments: Any) -> Any:
+            kinds = tuple(arguments[0]) if isinstance(arguments[0], types.BaseTuple) else arguments
+            if not all(isinstance(kind, types.IntegerLiteral) for kind in kinds[:literals]):
+                return None
+
+            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Value:
+                values = cgutils.unpack_tuple(builder, packed[0])[literals:]
+                result = emit(Emitter(builder), *(kind.literal_value for kind in kinds[:literals]), *values)
+                return context.get_dummy_value() if returns is types.void else result
+
+            return returns(types.StarArgTuple.from_types(kinds)), generate
+
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+read_int32 = step(returns=types.int64)(lambda e, address: e.sext(e.read(address, I32), I64))
+read_int64 = step(returns=types.int64)(lambda e, address: e.read(address, I64))
+read_float32 = step(returns=types.float64)(lambda e, address: e.fpext(e.read(address, F32), F64))
+read_float64 = step(returns=types.float64)(lambda e, address: e.read(address, F64))
