@@ -57,13 +57,13 @@ def _describe(model: Model, origin: str) -> Description:
         raise ValueError(f"{model.name(unknown[0])} is not a key that ropekit knows, and it may change the rotation")
     depth = _depth(model)
     full = _full_layer(model, row, depth)
-    slides = _slides(model, row.sliding, depth) if row.sliding else [False] * depth
-    turns = _turns(model, row, slides)
+    slides = _slides(model, row.sliding, depth) if row.sliding else []
+    turns = _turns(model, row, depth, slides)
 
     kinds, layers = [], []
     for i, attends in enumerate(_attends(model, row, depth)):
         kind, layer = "full_attention" if attends else row.other_kind, full
-        if row.sliding and slides[i]:
+        if row.sliding and slides and slides[i]:
             kind, layer = row.sliding.kind, _sliding_layer(model, row.sliding, full)
         kinds.append(kind)
         layers.append(layer if attends and turns[i] else Layer(layer.head_dim, rotary_dim=0))
@@ -170,6 +170,7 @@ def _axes(model: Model, kind: type[Axes], pairs: int) -> Axes:
 
 
 def _slides(model: Model, sliding: Sliding, depth: int) -> list[bool]:
+    """Whether each layer slides; empty for a model without a window."""
     window = model.get("attention.sliding_window", integer, 0)
     if sliding.depth and bool(window) != (depth == sliding.depth):
         raise ValueError(
@@ -177,7 +178,7 @@ def _slides(model: Model, sliding: Sliding, depth: int) -> list[bool]:
             f"slides at exactly {sliding.depth} layers, so it is unclear which layers have RoPE"
         )
     if sliding.optional and not window:
-        return [False] * depth
+        return []
 
     def pattern(name: str, value: Any) -> list[bool]:
         if isinstance(value, list):
@@ -197,12 +198,11 @@ def _attends(model: Model, row: Architecture, depth: int) -> list[bool]:
     return [not recurrent for recurrent in model.get("attention.recurrent_layers", _by_layer(flag, depth), by_period)]
 
 
-def _turns(model: Model, row: Architecture, slides: list[bool]) -> list[bool]:
+def _turns(model: Model, row: Architecture, depth: int, slides: list[bool]) -> list[bool]:
     """Whether each layer's attention uses RoPE."""
-    depth = len(slides)
     if stated := model.get("attention.rope_pattern", _by_layer(flag, depth), None):
         return list(stated)
-    if row.sliding and row.sliding.only and (any(slides) or not row.sliding.optional):
+    if row.sliding and row.sliding.only and slides:
         return slides
     if row.plain_period:
         if model.get("attention.sliding_window", integer, None) == 0:

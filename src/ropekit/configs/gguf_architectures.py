@@ -58,6 +58,7 @@ class Architecture:
 _HALF = Architecture("half")
 _ADJACENT = Architecture("adjacent")
 _PERMUTED = Architecture("adjacent", permuted=True)
+_GRANITE = replace(_PERMUTED, switch="rope.scaling.finetuned")
 _SECTIONS = Architecture("half", axes=Sections)
 _INTERLEAVED = Architecture("half", axes=Interleaved)
 
@@ -86,8 +87,8 @@ ARCHITECTURES = {
     "glm4moe": Architecture("half", with_sections=_SECTIONS),
     "gpt-oss": Architecture("half", sliding=Sliding(2)),
     "gptneox": _HALF,
-    "granite": replace(_PERMUTED, switch="rope.scaling.finetuned"),
-    "granitemoe": _PERMUTED,
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
     "internlm2": _PERMUTED,
     "lfm2": Architecture("half", other_kind="conv"),
     "llama": _PERMUTED,
