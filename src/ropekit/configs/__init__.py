@@ -1,1 +1,85 @@
 """A model's description, read into `Rope`'s arguments layer by layer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from ..plan import check_pairing
+from ..scalars import integer
+from . import reader, sources
+from .description import ConfigError, Description, Layer
+
+__all__ = ["ConfigError", "Description", "Layer", "build", "describe"]
+
+T = TypeVar("T")
+
+_ARGUMENTS = tuple(field.name for field in fields(Layer))
+
+
+def describe(source: Any, overrides: Mapping[str, Any] | None = None) -> Description:
+    """Every layer's RoPE, for any source of `Rope.from_config`, with `overrides` applied."""
+    overrides = overrides or {}
+    for name in overrides:
+        if name not in _ARGUMENTS:
+            raise TypeError(f"{name!r} is not an argument of Rope; overrides may be {', '.join(_ARGUMENTS)}")
+    if "pairing" in overrides:
+        check_pairing(overrides["pairing"])
+    path = sources.as_path(source)
+    if path and path.suffix.lower() == ".gguf":
+        from . import gguf
+
+        description = gguf.read(path)
+    else:
+        description = reader.read(sources.load(source), overrides)
+    if not overrides:
+        return description
+    return replace(description, layers=tuple(_overridden(layer, overrides) for layer in description.layers))
+
+
+def build(cls: Callable[..., T], source: Any, layer: int | None, overrides: Mapping[str, Any]) -> T:
+    """`cls` called with the arguments of one layer, or of all layers if `layer` is None and they agree."""
+    index = None if layer is None else integer("layer", layer)
+    description = describe(source, overrides)
+    chosen = _only_layer(description) if index is None else _layer_at(description, index)
+    try:
+        return cls(**{name: getattr(chosen, name) for name in _ARGUMENTS})
+    except ValueError as error:
+        if overrides:
+            raise
+        raise ConfigError(f"{description.origin}: its rope_theta and scaling make no valid RoPE: {error}") from error
+
+
+def _overridden(layer: Layer, overrides: Mapping[str, Any]) -> Layer:
+    if layer.rotary_dim == 0:  # a layer without RoPE stays without
+        return replace(layer, head_dim=overrides.get("head_dim", layer.head_dim))
+    return replace(layer, **overrides)
+
+
+def _layer_at(description: Description, index: int) -> Layer:
+    if not description.counted:
+        return description.layers[0]
+    if index >= len(description.layers):
+        raise ValueError(f"layer must be from 0 to {len(description.layers) - 1} for {description.origin}, got {index}")
+    return description.layers[index]
+
+
+def _only_layer(description: Description) -> Layer:
+    layers = description.layers
+    firsts = [layers.index(layer) for layer in layers]
+    if not any(firsts):
+        return layers[0]
+    groups = []
+    for first in sorted(set(firsts)):
+        indices = [i for i, other in enumerate(firsts) if other == first]
+        kinds = " and ".join(dict.fromkeys(description.kinds[i] for i in indices))
+        listed = ", ".join(map(str, indices[:6])) + (", ..." if len(indices) > 6 else "")
+        groups.append(f"{kinds} ({_summary(layers[first])}) at {listed}")
+    raise ConfigError(f"{description.origin}: its layers differ, so pass layer=<index>. It has {'; '.join(groups)}")
+
+
+def _summary(layer: Layer) -> str:
+    if layer.rotary_dim == 0:
+        return "no RoPE"
+    width = f", rotary_dim {layer.rotary_dim}" if layer.rotary_dim else ""
+    scaling = f", {type(layer.scaling).__name__}" if layer.scaling else ""
+    return f"head_dim {layer.head_dim}{width}, base {layer.base:.10g}{scaling}"

@@ -38,3 +38,5 @@ class Description:
     max_length: int | None = None
     permuted: bool = False
     """A converter reordered the q and k weights, so the pairing differs from the original model's."""
+    counted: bool = True
+    """False if the config does not say how many layers there are. They are then alike, and `layers` holds one."""

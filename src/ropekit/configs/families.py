@@ -1,0 +1,433 @@
+"""The table of families, by `model_type`. The tests compare each row with that family's code in transformers."""
+
+from typing import Any
+
+from . import patterns
+from .family import Family, Guard, Kind
+from .patterns import FULL, INDEXED, LINEAR, SLIDING, coded, cycle, every, every_from_last, listed, required
+
+_BY_HAND = "Build the Rope by hand"
+
+
+def _half(base: float | None = 1e4, *, head: int | None = None, fraction: float | None = None, **more: Any) -> Family:
+    """A family that pairs by halves, with its default base, `head_dim`, `partial_rotary_factor` and other keys."""
+    return Family(defaults={"rope_theta": base, "head_dim": head, "partial_rotary_factor": fraction, **more})
+
+
+def _adjacent(base: float | None = 1e4, **defaults: Any) -> Family:
+    return _half(base, **defaults).but(pairing="adjacent")
+
+
+def _latent(base: float | None = 1e4, head: int | None = 64, **defaults: Any) -> Family:
+    # Their code reads neighbours and writes halves, for queries and keys alike: the scores are those of `adjacent`.
+    return _adjacent(base, head=head, **defaults).but(latent=True, softmax=True, names=_LATENT_NAMES)
+
+
+def _sections(family: Family, *pairs: int, axes: str = "sections") -> Family:
+    return family.given(mrope_section=pairs).but(axes=axes)
+
+
+def _interleaved(family: Family, *pairs: int) -> Family:
+    return _sections(family, *pairs, axes="interleaved")
+
+
+def _two_bases(full: float, sliding: float, family: Family, *rules: patterns.KindRule, **of_full: Any) -> Family:
+    """A family that states its RoPE by layer type only."""
+    return family.but(keyed=True, kinds=rules, by_kind={FULL: Kind(full, **of_full), SLIDING: Kind(sliding)})
+
+
+def _llama3(factor: float, length: int = 8192, low: float = 1.0, high: float = 4.0) -> dict[str, Any]:
+    ramp = {"low_freq_factor": low, "high_freq_factor": high}
+    return {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": length, **ramp}
+
+
+def _yarn(factor: float, length: int, **more: Any) -> dict[str, Any]:
+    return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": length, **more}
+
+
+def _proportional(fraction: float) -> dict[str, Any]:
+    return {"rope_type": "proportional", "partial_rotary_factor": fraction}
+
+
+def _rope_if(key: str, value: object) -> tuple[Guard]:
+    return (Guard(key, lambda raw: raw == value, f"so the model has no RoPE; with RoPE it would be {value!r}"),)
+
+
+def _unless(key: str, reason: str) -> Guard:
+    return Guard(key, lambda raw: not raw, reason)
+
+
+def _rows(*groups: tuple[str, Family]) -> dict[str, Family]:
+    return {name: family for names, family in groups for name in names.split()}
+
+
+_LATENT_NAMES = {"head_dim": ("qk_rope_head_dim",)}
+_PERIOD = {"sliding_window_pattern": ("sliding_window_pattern", "_sliding_window_pattern")}
+_BY_PERIOD = (every("sliding_window_pattern"),)
+_GEMMA3 = _half(1e6, head=256, sliding_window_pattern=6, num_hidden_layers=26).but(
+    names=_PERIOD, kinds=_BY_PERIOD, by_kind={SLIDING: Kind(1e4, "rope_local_base_freq", scaled=False)}
+)
+_GEMMA4 = _two_bases(
+    1e6, 1e4, _half(head=256), every(6, also=(-1,)), head=("global_head_dim", 512), parameters=_proportional(0.25)
+)
+_MODERNBERT = _half(global_attn_every_n_layers=3, num_hidden_layers=22).but(
+    kinds=(every("global_attn_every_n_layers", at=0),),
+    by_kind={FULL: Kind(160000.0, "global_rope_theta"), SLIDING: Kind(1e4, "local_rope_theta")},
+)
+_GPT_OSS = _half(150000.0, head=64).but(parameters=_yarn(32, 4096, truncate=False))
+_QWEN3_NEXT = _half(head=256, fraction=0.25, full_attention_interval=4).but(
+    kinds=(every("full_attention_interval", FULL, LINEAR),)
+)
+_QWEN4 = _half(head=256, full_attention_interval=4).but(kinds=(every("full_attention_interval", INDEXED, LINEAR),))
+_COMPRESSED = Kind(160000.0, "compress_rope_theta", label="compress", defaults={"attention_factor": 1.0})
+_CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
+_MUSE = {"kinds": (every_from_last(4),), "turns": patterns.nonzero_base(every_from_last(4))}
+_HALF_TURNS = {"partial_rotary_factor": 0.5}
+
+FAMILIES: dict[str, Family] = _rows(
+    # The whole head turns, in every layer.
+    (
+        """arcee aria_text chameleon deepseek_ocr2_text diffllama doge dots1 esmc eurobert falcon_h1
+        granite4_vision_text granite_docling_text granitemoe granitemoeshared hunyuan_v1_dense hunyuan_v1_moe
+        hyperclovax idefics internlm2 jais2 kyutai_speech_to_text ministral moshi olmo olmo2 olmoe qwen2_moe qwen3_moe
+        starcoder2 unlimited_ocr_text voxtral_realtime_text""",
+        _half(),
+    ),
+    ("llama granite", _half(num_hidden_layers=32).but(sizes=(4096, 32, 2048))),
+    ("mistral", _half(num_hidden_layers=32).but(sizes=(4096, 32, 131072))),
+    ("qwen2", _half(num_hidden_layers=32).but(sizes=(4096, 32, 32768))),
+    ("qwen3", _half(head=128, num_hidden_layers=32)),
+    ("dia_decoder dia_encoder hrm_text molmo2_text seed_oss", _half(head=128)),
+    ("gemma", _half(head=256, num_hidden_layers=28)),
+    ("gemma2 t5_gemma_module vaultgemma", _half(head=256, num_hidden_layers=26).but(kinds=(every(2),))),
+    ("bitnet csm csm_depth_decoder_model evolla flex_olmo", _half(5e5)),
+    ("muse_glimmer_assistant", _half(5e5, head=128)),
+    ("emu3_text_model mixtral phimoe", _half(1e6)),
+    ("solar_open", _half(1e6, head=128)),
+    ("minicpm5_moe minimax_m2 molmo3_text", _half(5e6, head=128)),
+    ("hy_v3", _half(11158840.0, head=128)),
+    ("gte", _half(160000.0)),
+    ("jina_embeddings_v3", _half(20000.0)),
+    ("blt_global_transformer blt_local_decoder blt_local_encoder cohere ernie4_5_moe", _adjacent(5e5)),
+    ("blt_patcher roformer", _adjacent()),
+    ("ernie4_5", _adjacent(5e5, head=128)),
+    ("helium", _adjacent(1e5, head=128)),
+    ("nanochat", _half().but(reverse=True)),
+    # Other names for keys.
+    ("exaone", _half().but(names={"num_hidden_layers": ("num_layers", "num_hidden_layers")})),
+    ("jetmoe", _half(head=128).but(names={"head_dim": ("kv_channels", "head_dim")})),
+    (
+        "dbrx",
+        _half().but(
+            names={
+                "hidden_size": ("d_model", "hidden_size"),
+                "num_attention_heads": ("n_heads", "num_attention_heads"),
+                "num_hidden_layers": ("n_layers", "num_hidden_layers"),
+                "max_position_embeddings": ("max_seq_len", "max_position_embeddings"),
+                "rope_theta": ("attn_config.rope_theta", "rope_theta"),
+            }
+        ),
+    ),
+    (
+        "nomic_bert",
+        _half(1000.0).but(
+            guards=(
+                _unless("rotary_emb_interleaved", f"which transformers ignores and the model's code obeys. {_BY_HAND}"),
+                _unless("rotary_scaling_factor", "an older form of dynamic NTK. State it in rope_parameters instead"),
+                _unless("rotary_emb_scale_base", "which means xPos, and that is not a rotation"),
+            )
+        ),
+    ),
+    ("phi3 phi4_multimodal", _half(original_max_position_embeddings=4096).but(types={"yarn": "longrope"})),
+    # A scaling by default.
+    ("apertus apertus1p5_text", _half(12e6).but(parameters=_llama3(8))),
+    ("cwm", _half(1e6, head=128).but(parameters=_llama3(16))),
+    ("higgs_audio_v2", _half(5e5, head=128).but(parameters=_llama3(32, 1024, 0.125, 0.5))),
+    ("gpt_oss", _GPT_OSS.given(num_hidden_layers=36).but(kinds=(every(2),))),
+    ("openai_privacy_filter", _GPT_OSS.but(pairing="adjacent")),
+    ("ministral3", _half(1e6, head=128).but(parameters=_yarn(16, 16384, mscale=1, mscale_all_dim=1))),
+    # A part of the head turns.
+    ("gpt_neox stablelm", _half(fraction=0.25)),
+    ("gpt_neox_japanese", _half()),
+    ("glm4_moe nemotron persimmon phi", _half(fraction=0.5)),
+    ("glm glm4", _adjacent(head=128, fraction=0.5)),
+    ("minimax_m3_vl_text", _half(5e6, head=128, rotary_dim=64)),
+    (
+        "codegen gptj",
+        _adjacent(rotary_dim=64).but(names={"max_position_embeddings": ("n_positions", "max_position_embeddings")}),
+    ),
+    (
+        "moonshine",
+        _adjacent(fraction=0.9).but(
+            names={
+                "num_attention_heads": ("decoder_num_attention_heads",),
+                "num_hidden_layers": ("decoder_num_hidden_layers",),
+            }
+        ),
+    ),
+    ("moonshine_streaming", _adjacent().but(parameters={"partial_rotary_factor": 0.8})),
+    (
+        "chatglm",
+        _adjacent(head=128, fraction=0.5).but(
+            names={
+                "head_dim": ("kv_channels",),
+                "num_hidden_layers": ("num_layers",),
+                "max_position_embeddings": ("seq_length",),
+            },
+            base_ratio_key="rope_ratio",
+            guards=(
+                Guard("position_encoding_2d", lambda raw: raw is None, f"as in the first ChatGLM. {_BY_HAND}"),
+                Guard(
+                    "rope_ratio",
+                    lambda raw: raw != 16,
+                    "as in ChatGLM2-6B-32K, which divides positions by it, while later models multiply the base. "
+                    "Remove it, and pass scaling=Linear(16) or base=160000",
+                ),
+            ),
+        ),
+    ),
+    # Latent attention.
+    ("axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 youtu", _latent()),
+    ("axk2", _latent(head=32)),
+    ("minicpm3", _latent(head=32).but(pairing="half")),
+    ("mistral4", _latent().but(parameters=_yarn(128, 8192, mscale=1, mscale_all_dim=1))),
+    ("mistral_large4_text", _latent(no_rope_layer_interval=4).but(parameters=_yarn(2048, 512, attention_factor=1))),
+    ("longcat_flash", _latent(1e7).but(names={**_LATENT_NAMES, "num_hidden_layers": ("num_layers",)}, attentions=2)),
+    ("bailing_hybrid", _latent(6e6, layer_group_size=6).but(kinds=(every("layer_group_size", FULL, LINEAR),))),
+    (
+        "dots3_note_text",
+        _latent(8e7).but(
+            softmax=False,
+            kinds=(every(4, INDEXED, at=1, also=(0,)),),
+            by_kind={SLIDING: Kind(5e4, "swa_rope_theta", head=("swa_qk_rope_head_dim", 64))},
+            guards=(
+                Guard("swa_head_dim", lambda raw: raw in (None, 256), "which ropekit reads only from per_layer_config"),
+                Guard("swa_qk_nope_head_dim", lambda raw: raw in (None, 192), "which belongs in per_layer_config"),
+                Guard("use_sliding_window", lambda raw: raw is not False, "so state layer_types in its place"),
+            ),
+        ),
+    ),
+    (
+        "deepseek_v4",
+        _adjacent(head=512, fraction=0.125).but(
+            trailing=True,
+            names={"rotary_dim": ("qk_rope_head_dim",)},
+            kinds=(coded("compress_ratios", {0: SLIDING, 4: _CSA, 128: _HCA}), every(2, _HCA, _CSA, at=0, also=(1,))),
+            by_kind={SLIDING: Kind(scaled=False, label="main"), _CSA: _COMPRESSED, _HCA: _COMPRESSED},
+        ),
+    ),
+    # Some layers have no RoPE.
+    ("smollm3", _half(2e6, no_rope_layer_interval=4, num_hidden_layers=36)),
+    ("llama4_text", _adjacent(5e5, head=128, no_rope_layer_interval=4, num_hidden_layers=48)),
+    (
+        "cohere2",
+        _adjacent(sliding_window_pattern=4, num_hidden_layers=40).but(
+            sizes=(8192, 64, 8192), names=_PERIOD, kinds=_BY_PERIOD, turns=patterns.windowed_only
+        ),
+    ),
+    (
+        "cohere2_moe",
+        _adjacent(
+            head=128, sliding_window_pattern=4, prefix_dense_sliding_window_pattern=1, first_k_dense_replace=0
+        ).but(kinds=(patterns.dense_prefix,), turns=patterns.windowed_or_dense),
+    ),
+    (
+        "exaone4 exaone_moe",
+        _half(sliding_window_pattern=4).but(kinds=(patterns.lettered, *_BY_PERIOD), turns=patterns.sliding_or_all),
+    ),
+    (
+        "afmoe",
+        _half(head=128, global_attn_every_n_layers=4).but(
+            kinds=(every("global_attn_every_n_layers"),), turns=patterns.sliding_only
+        ),
+    ),
+    ("flint", _half(head=128).but(kinds=(every(4, at=1, also=(0, -1)),), turns=patterns.sliding_only)),
+    ("kolibri1", _half(head=128).but(kinds=(every(5),), turns=patterns.sliding_or_all)),
+    ("kolibri1_1", _half(head=128).but(kinds=(every(5, INDEXED),), turns=patterns.sliding_only)),
+    (
+        "lara_mini",
+        _half(head=128).but(kinds=(cycle(LINEAR, SLIDING, LINEAR, FULL, SLIDING),), turns=patterns.sliding_only),
+    ),
+    ("beam", _half(head=128).but(keyed=True, kinds=(every(6, also=(-1,)),), by_kind={FULL: Kind(parameters=None)})),
+    (
+        "ergo",
+        _adjacent(1e6, global_attention_every_n_layers=4).but(
+            kinds=(every("global_attention_every_n_layers"),), by_kind={FULL: Kind(parameters=None)}
+        ),
+    ),
+    ("muse_glimmer_text", _half(head=128).but(**_MUSE)),
+    ("muse_spark_text", _half(5e5, head=64).but(**_MUSE)),
+    (
+        "granite_swa granitemoe_swa",
+        _half().but(
+            kinds=(every(4, at=0),),
+            turns=patterns.nonzero_base(cycle(SLIDING)),
+            lists={"rope_theta": "layer_rope_theta"},
+        ),
+    ),
+    (
+        "mllama_text_model",
+        _half(5e5, cross_attention_layers=(3, 8, 13, 18, 23, 28, 33, 38), num_hidden_layers=40).but(
+            sizes=(4096, 32, 131072), kinds=(listed("cross_attention_layers", "cross_attention", FULL),)
+        ),
+    ),
+    # Some layers have no softmax attention.
+    ("qwen3_next", _QWEN3_NEXT),
+    ("minimax", _half(1e6).but(kinds=(coded("attn_type_list", {0: LINEAR, 1: FULL}), cycle(FULL, LINEAR)))),
+    ("lfm2", _half(1e6).but(kinds=(listed("full_attn_idxs", FULL, "conv"), cycle(FULL)))),
+    ("lfm2_moe", _half(1e6).but(kinds=(required("layer_types"),))),
+    # Its released models have no RoPE and say so with a null base, so a missing base is not given a default.
+    ("olmo_hybrid", _half(None).but(kinds=(every(4, FULL, LINEAR),))),
+    ("nemotron-nas", _half().but(kinds=(patterns.blocks,))),
+    (
+        "bamba",
+        _half(fraction=0.5, attn_layer_indices=()).but(
+            names={"rotary_dim": ("attn_rotary_emb",)}, kinds=(listed("attn_layer_indices", FULL, LINEAR),)
+        ),
+    ),
+    (
+        "recurrent_gemma",
+        _half(fraction=0.5, block_types=("recurrent", "recurrent", "attention")).but(
+            names={"block_types": ("block_types", "_block_types")},
+            kinds=(coded("block_types", {"recurrent": LINEAR, "attention": SLIDING}, repeat=True),),
+        ),
+    ),
+    # Bases or scalings differ by the layer's kind.
+    ("gemma3_text t5gemma2_decoder t5gemma2_text", _GEMMA3),
+    ("gemma3n_text", _GEMMA3.given(num_hidden_layers=35).but(kinds=(every(5),))),
+    ("diffusion_gemma_text gemma4_text gemma4_unified_text", _GEMMA4),
+    (
+        "embedding_gemma2_text",
+        _two_bases(
+            1e6,
+            1e4,
+            _half(head=256, sliding_window_pattern=6),
+            every("sliding_window_pattern", also=(-1,)),
+            head=("global_head_dim", 512),
+        ),
+    ),
+    ("modernbert modernbert-decoder", _MODERNBERT),
+    ("olmo3", _half(5e5, num_hidden_layers=32).but(kinds=(every(4),), by_kind={SLIDING: Kind(scaled=False)})),
+    ("dory", _two_bases(1e7, 1e4, _half(head=256), every(4))),
+    ("laguna", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL), parameters=_HALF_TURNS)),
+    ("mellum", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL))),
+    (
+        "lfm3",
+        _two_bases(
+            1e6,
+            1e4,
+            _half(head=128),
+            lambda config, count: ["conv" if i % 2 or not i else FULL if i % 4 else SLIDING for i in range(count)],
+            parameters=_proportional(0.5),
+        ),
+    ),
+    (
+        "mimo_v2_flash",
+        _half(5e6, head=192, fraction=0.334).but(
+            kinds=(coded("hybrid_layer_pattern", {0: FULL, 1: SLIDING}), every(6, also=(0,))),
+            by_kind={SLIDING: Kind(1e4, "swa_rope_theta")},
+        ),
+    ),
+    (
+        "step3p5",
+        _half(head=128).but(
+            by_kind={SLIDING: Kind(scaled=False)},
+            lists={"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factors"},
+        ),
+    ),
+    (
+        "ultrabert",
+        _half().but(
+            kinds=(coded("attention_windows", {0: FULL, None: FULL}, other=SLIDING), every(3)),
+            by_kind={FULL: Kind(2560000.0)},
+            lists={"rope_theta": "rope_theta"},
+        ),
+    ),
+    (
+        "zaya",
+        _half(head=128).but(
+            keyed=True,
+            kinds=(cycle("hybrid"),),
+            by_kind={"hybrid": Kind(5e6, parameters=_HALF_TURNS), "hybrid_sliding": Kind(parameters=_HALF_TURNS)},
+        ),
+    ),
+    # Image and video axes.
+    ("qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text", _sections(_half(1e6), 16, 24, 24)),
+    ("qwen2_5_omni_talker", _sections(_half(1e6, head=128), 16, 24, 24)),
+    ("paddleocr_vl_text", _sections(_half(5e5, head=128), 16, 24, 24)),
+    ("glm4v_text glm_ocr_text", _sections(_adjacent(), 8, 12, 12)),
+    ("glm4v_moe_text", _sections(_half(fraction=0.5), 8, 12, 12)),
+    ("glm_image_text", _sections(_half(), 8, 12, 12)),
+    ("qwen3_vl_text", _interleaved(_half(5e5, head=128), 24, 20, 20)),
+    ("qwen3_vl_moe_text", _interleaved(_half(5e5), 24, 20, 20)),
+    ("qwen3_omni_moe_text", _interleaved(_half(1e6), 24, 20, 20)),
+    ("cosmos3_edge_text", _interleaved(_half(1e8, head=128), 24, 20, 20)),
+    ("cohere_compass_text", _interleaved(_half(None), 24, 20, 20)),
+    ("qwen3_5_moe_text qwen3_5_text", _interleaved(_QWEN3_NEXT, 11, 11, 10)),
+    ("qwen4_exp_text qwen4_moe_text qwen4_text", _interleaved(_QWEN4, 11, 11, 10)),
+    ("hy_v4_vl_text", _interleaved(_latent(), 12, 10, 10)),
+    ("ernie4_5_vl_moe_text", _adjacent(5e5).but(axes="text")),
+    (
+        "neomme",
+        _half(head=64).but(
+            axes="alternate",
+            kinds=(every(6, also=(-1,)),),
+            by_kind={FULL: Kind(1e6, defaults={"partial_rotary_factor": 0.25})},
+        ),
+    ),
+    # RoPE is optional.
+    ("falcon", _half().but(guards=(_unless("alibi", "so the model has ALiBi and no RoPE"),))),
+    ("esm", _half().but(guards=_rope_if("position_embedding_type", "rotary"))),
+    ("granitemoehybrid", _half().but(kinds=(cycle(LINEAR),), guards=_rope_if("position_embedding_type", "rope"))),
+    (
+        "zamba2",
+        _half().but(
+            names={"head_dim": ("attention_head_dim",), "hidden_size": ("attention_hidden_size",)},
+            kinds=(required("layers_block_type"),),
+            guards=(
+                *_rope_if("use_mem_rope", True),
+                _unless("use_long_context", "and releases of transformers disagree on its base. Remove it, pass base="),
+            ),
+        ),
+    ),
+    # Refused.
+    (
+        """albert bart bert bloom deberta deberta-v2 distilbert electra glm5_next_text gpt2 gpt_bigcode gpt_neo
+        inkling2_text jamba mamba mamba2 mpt nemotron_h opt roberta t5 zamba""",
+        Family(refusal="which has no RoPE, whatever keys its config holds"),
+    ),
+    ("blt", Family(refusal="whose parts differ. Pass its encoder_config, global_config or decoder_config")),
+    ("clvp_encoder", Family(refusal=f"which rotates values too, over a width of its own. {_BY_HAND}")),
+    (
+        "hunyuan_vl_text",
+        Family(
+            refusal="whose formula is not a rotation: the two features of an image token's pair turn by different "
+            "angles. For text alone, set model_type to 'hunyuan_v1_dense' and remove the sections"
+        ),
+    ),
+)
+
+TEXT_MODELS = {
+    "emu3": "emu3_text_model",
+    "evollamodel": "evolla",
+    "exaone4_5": "exaone4",
+    "kimi_k25": "deepseek_v3",
+    "lfm3_vl": "lfm3",
+    "llava": "llama",
+    "mllama": "mllama_text_model",
+    "paligemma": "gemma",
+    "step3p7": "step3p5",
+}
+"""The text model inside a larger one, where its `model_type` is not the larger one's with `_text` added."""
+
+UNKNOWN = _half(None)
+"""For a `model_type` outside the table, once the caller has given the pairing. It has no defaults."""
+
+UNKNOWN_BY_KEY = {
+    "qk_rope_head_dim": _latent(None, None),
+    "rope_local_base_freq": _GEMMA3.but(defaults={}),
+    "local_rope_theta": _MODERNBERT.but(
+        defaults={}, by_kind={FULL: Kind(base_key="global_rope_theta"), SLIDING: Kind(base_key="local_rope_theta")}
+    ),
+}
+"""In place of `UNKNOWN`, for a config that holds one of these keys."""

@@ -1,0 +1,77 @@
+"""How many layers a model has, of which kinds, and what its config says of single layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .family import Family
+from .keys import Keys, Value
+from .patterns import FULL, INDEXED, LINEAR, SLIDING
+
+MAX_LAYERS = 4096
+
+WITHOUT_ROPE = frozenset({LINEAR, "conv", "moe", "cross_attention", "no_attention"})
+"""Kinds that have no RoPE in any family."""
+
+_WITH_ROPE = {FULL, SLIDING, INDEXED, "chunked_attention", "reference_sliding_attention", "hybrid"}
+_OLDER_KINDS = {
+    "attention": FULL,
+    "mamba": LINEAR,
+    "deepseek_sparse_attention": INDEXED,
+    "qwen_sparse_attention": INDEXED,
+    "minimax_m3_sparse": INDEXED,
+}
+
+
+def kinds_of(config: Keys, family: Family) -> Sequence[str] | None:
+    """Each layer's kind. None if the config does not count its layers, and they are all alike."""
+    stated = config.stated("num_hidden_layers")
+    count = stated.integer(most=MAX_LAYERS) * family.attentions if stated else None
+    if types := config.get("layer_types"):
+        kinds = [_kind(item, family) for item in types.items(count or 1, MAX_LAYERS)[:count]]
+        # Some configs list each layer's MLP as a block of its own.
+        return [kind for kind in kinds if kind != "mlp"]
+    if count is None and (flags := config.get("no_rope_layers")):
+        count = len(flags.items(most=MAX_LAYERS)) or None
+    if count is None and (default := config.default("num_hidden_layers")):
+        count = default.integer()
+    if count is None:
+        by_index = ("no_rope_layer_interval", "per_layer_config", "rope_scaling_layers", *family.lists.values())
+        if family.kinds or any(config.get(key) for key in by_index):
+            raise config.missing("num_hidden_layers", "Add it to the config, since this model's layers may differ")
+        return None
+    return next(filter(None, (rule(config, count) for rule in family.kinds)), [FULL] * count)
+
+
+def own_keys(config: Keys, count: int) -> list[dict[str, Any]]:
+    """For each layer, the keys that `per_layer_config` changes."""
+    changes: list[dict[str, Any]] = [{} for _ in range(count)]
+    if value := config.get("per_layer_config"):
+        for index, raw in value.keys().raw.items():
+            entry = Value(config.origin, f"{value.key}.{index}", raw)
+            if not (str(index).isdecimal() and len(str(index)) < 9 and int(index) < count):
+                raise entry.error(f", but {index!r} is not the index of one of the {count} layers")
+            changes[int(index)] = dict(entry.keys().raw)
+    return changes
+
+
+def own_values(config: Keys, family: Family, count: int) -> dict[str, list[Value]]:
+    """The settings that the config lists layer by layer."""
+    values = {name: config.stated(key) for name, key in family.lists.items()}
+    return {
+        name: value.items(count)
+        for name, value in values.items()
+        if value and (family.lists[name] != name or isinstance(value.raw, list | tuple))
+    }
+
+
+def scaled_layers(config: Keys, count: int) -> set[int]:
+    value = config.get("rope_scaling_layers")
+    return {item.integer(zero=True) for item in value.items()} if value else set(range(count))
+
+
+def _kind(item: Value, family: Family) -> str:
+    kind = _OLDER_KINDS.get(item.name(), item.name())
+    if kind not in _WITH_ROPE and kind not in WITHOUT_ROPE and kind not in family.by_kind and kind != "mlp":
+        known = ", ".join(sorted({*_WITH_ROPE, *WITHOUT_ROPE, *family.by_kind}))
+        raise item.error(f", a kind of layer whose RoPE is unknown. The known kinds are {known}")
+    return kind

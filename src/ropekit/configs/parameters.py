@@ -1,0 +1,130 @@
+"""One layer's RoPE parameters, gathered from both generations of keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .family import Family, Kind
+from .keys import Keys, Value
+
+BASE = "rope_theta"
+FRACTION = "partial_rotary_factor"
+TRAINED_LENGTH = "original_max_position_embeddings"
+MAX_LENGTH = "max_position_embeddings"
+
+_TYPE_KEYS = ("rope_type", "type")
+_OLDER_TYPES = {"su": "longrope", "mrope": "default"}
+_AT_THE_TOP = (BASE, FRACTION, TRAINED_LENGTH, MAX_LENGTH)
+_BESIDE_SCALING = (BASE, FRACTION, "mrope_section", "mrope_interleaved", "interleaved")
+# `llama_4_scaling_beta` scales queries outside RoPE, and `finetuned` matters only to the dynamic form of YaRN.
+_WITHOUT_EFFECT = (*_TYPE_KEYS, TRAINED_LENGTH, MAX_LENGTH, "llama_4_scaling_beta", "finetuned")
+
+
+@dataclass
+class Parameters:
+    """Looks a name up in the stated sections, then at the config's top, then among the family's defaults."""
+
+    config: Keys
+    sections: list[Keys]
+    """The winner first."""
+    assumed: Keys
+    """The family's own parameters, for a config with no section."""
+    type: str
+    type_value: Value | None
+    read: set[str] = field(default_factory=set)
+
+    def inner(self, name: str) -> Value | None:
+        self.read.add(name)
+        return next((value for section in self.sections if (value := section.get(name))), None)
+
+    def stated(self, name: str) -> Value | None:
+        return self.inner(name) or (self.config.stated(name) if name in _AT_THE_TOP else None)
+
+    def get(self, name: str) -> Value | None:
+        return self.stated(name) or self.assumed.get(name) or self.config.default(name)
+
+    def need(self, name: str) -> Value:
+        if value := self.get(name):
+            return value
+        home = self.sections[0] if self.sections and name != MAX_LENGTH else self.config
+        raise home.missing(name, f"The scaling {self.type!r} needs it: add it to the config, or pass scaling=")
+
+    def check_all_read(self) -> None:
+        known = {*self.read, *_BESIDE_SCALING, *_WITHOUT_EFFECT}
+        for section in self.sections:
+            for key in section:
+                if key not in known:
+                    what = f"rope_type {self.type!r}" if self.type_value else "RoPE without a rope_type"
+                    raise Value(section.origin, section.path + key, section.raw.get(key)).error(
+                        f", but {what} has no such parameter. Correct or remove it, or pass scaling="
+                    )
+
+
+def gather(config: Keys, family: Family, name: str, kind: Kind, scaled: bool) -> Parameters | None:
+    """The parameters of a layer whose kind is `name`, or None if it has no RoPE."""
+    label = kind.label or name
+    sections: list[Keys] = []
+    keyed = False
+    for key in ("rope_parameters", "rope_scaling"):
+        if not (value := config.stated(key)) or not (section := value.keys()).raw:
+            continue
+        if not _is_keyed(section):
+            if family.keyed and not keyed:
+                raise _not_keyed(value)
+            sections.append(section if kind.scaled else _unscaled(section, kind))
+        elif not keyed:
+            if section.is_null(label):
+                return None
+            if label not in section.raw:
+                raise section.missing(label, "Add it to the config, or null if those layers have no RoPE")
+            keyed = True
+            sections += [section.need(label).keys(), _shared(section)]
+            _check_kinds_are_known(config, family, value)
+    if not keyed:
+        if family.keyed and (flat := config.stated(BASE)):
+            raise _not_keyed(flat)
+        if kind.parameters is None:
+            return None
+    assumed = Keys(config.origin, {} if sections else kind.parameters or family.parameters, "the family's default ")
+    if not scaled:
+        sections = [_unscaled(section, Kind()) for section in sections]
+    types = [_type(section, family) for section in (*sections, assumed)]
+    rope_type, type_value = next((found for found in types if found), ("default", None))
+    # An older section fills the newer one's gaps, unless it describes another scaling.
+    sections = [
+        _unscaled(section, Kind()) if found and found[0] != rope_type else section
+        for section, found in zip(sections, types, strict=False)
+    ]
+    return Parameters(config, sections, assumed, rope_type, type_value)
+
+
+def _is_keyed(section: Keys) -> bool:
+    return any(isinstance(raw, Mapping) or str(key).endswith("_attention") for key, raw in section.raw.items())
+
+
+def _shared(section: Keys) -> Keys:
+    """What stands beside the entries for the layer types. It fills their gaps."""
+    return replace(section, raw={key: raw for key, raw in section.raw.items() if not isinstance(raw, Mapping)})
+
+
+def _unscaled(section: Keys, kind: Kind) -> Keys:
+    kept = (key for key in _BESIDE_SCALING if key != BASE or not kind.base_key)
+    return replace(section, raw={key: section.raw[key] for key in kept if key in section.raw})
+
+
+def _not_keyed(value: Value) -> Exception:
+    return value.error(", but this family's layers differ. State rope_parameters for each layer type instead")
+
+
+def _check_kinds_are_known(config: Keys, family: Family, value: Value) -> None:
+    entries = [raw for raw in value.raw.values() if raw is None or isinstance(raw, Mapping)]
+    if not family.kinds and not config.get("layer_types") and any(raw != entries[0] for raw in entries):
+        raise config.missing("layer_types", f"Add it to the config, since {value.key} differ by layer type")
+
+
+def _type(section: Keys, family: Family) -> tuple[str, Value] | None:
+    meanings = {**_OLDER_TYPES, **family.types}
+    found = [(meanings.get(value.name(), value.name()), value) for key in _TYPE_KEYS if (value := section.get(key))]
+    # transformers 4 wrote `"type": "default"` back into configs, where it stays when someone adds a rope_type.
+    if len(found) == 2 and found[1][0] not in (found[0][0], "default"):
+        raise found[0][1].error(f", but {found[1][1]}. They name one setting: correct or remove one of them")
+    return found[0] if found else None

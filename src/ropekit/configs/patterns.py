@@ -1,0 +1,149 @@
+"""Rules that a family's row names: which kind each layer is, and which layers turn."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from .keys import Keys
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+INDEXED = "indexed_attention"
+LINEAR = "linear_attention"
+
+KindRule = Callable[[Keys, int], Sequence[str] | None]
+"""The kinds of `count` layers, or None if the config lacks the rule's key."""
+TurnRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
+"""Whether each layer has RoPE, from the layers' kinds."""
+
+
+def every(
+    period: int | str, rare: str = FULL, usual: str = SLIDING, *, at: int = -1, also: tuple[int, ...] = ()
+) -> KindRule:
+    """Layer `at` of each `period` layers (a number or a key) is `rare`. So are those in `also`; -1 is the last."""
+
+    def rule(config: Keys, count: int) -> list[str]:
+        step = period if isinstance(period, int) else config.need(period).integer()
+        return [rare if i % step == at % step or i in also or i - count in also else usual for i in range(count)]
+
+    return rule
+
+
+def every_from_last(period: int) -> KindRule:
+    return lambda config, count: [SLIDING if (count - 1 - i) % period else FULL for i in range(count)]
+
+
+def cycle(*kinds: str) -> KindRule:
+    return lambda config, count: [kinds[i % len(kinds)] for i in range(count)]
+
+
+def listed(key: str, rare: str, usual: str) -> KindRule:
+    """`key` lists the indices of the `rare` layers."""
+
+    def rule(config: Keys, count: int) -> list[str] | None:
+        if not (value := config.get(key)):
+            return None
+        indices = {item.integer(zero=True) for item in value.items()}
+        return [rare if i in indices else usual for i in range(count)]
+
+    return rule
+
+
+def coded(key: str, codes: Mapping[object, str], *, repeat: bool = False, other: str | None = None) -> KindRule:
+    """`key` holds a code for each layer, or with `repeat` for one period. Codes not in `codes` mean `other`."""
+
+    def rule(config: Keys, count: int) -> list[str] | None:
+        if not (value := config.get(key)):
+            return None
+        kinds = []
+        for item in value.items(1 if repeat else count)[:count]:
+            if not (kind := next((kind for code, kind in codes.items() if code == item.raw), other)):
+                raise item.error(f", but must be one of {list(codes)}")
+            kinds.append(kind)
+        return [kinds[i % len(kinds)] for i in range(count)]
+
+    return rule
+
+
+def required(key: str) -> KindRule:
+    """For a family whose pattern has no default."""
+
+    def rule(config: Keys, count: int) -> None:
+        raise config.missing(key, "Add it to the config: it says which layers have which RoPE")
+
+    return rule
+
+
+def lettered(config: Keys, count: int) -> list[str] | None:
+    """EXAONE's `sliding_window_pattern` as letters, such as `LLLG`: local or global. No window, no local layers."""
+    if config.is_null("sliding_window"):
+        return [FULL] * count
+    value = config.need("sliding_window_pattern")
+    if not isinstance(value.raw, str):
+        return None
+    if not (letters := value.name()) or set(letters) - set("lg"):
+        raise value.error(", but must be a number or letters such as 'LLLG'")
+    return [SLIDING if letters[i % len(letters)] == "l" else FULL for i in range(count)]
+
+
+def blocks(config: Keys, count: int) -> list[str]:
+    """DeciLM's `block_configs`, where a layer's attention may be left out or replaced by a linear map."""
+    kinds = []
+    for block in config.need("block_configs").items(count)[:count]:
+        attention = block.keys().need("attention").keys()
+        if (sink := attention.get("unshifted_sink")) and sink.flag():
+            raise sink.error(", which rotates the sink tokens by a rule of its own. Build that Rope by hand")
+        gone = any(value.flag() for key in ("no_op", "replace_with_linear") if (value := attention.get(key)))
+        kinds.append("no_attention" if gone else FULL)
+    return kinds
+
+
+def dense_prefix(config: Keys, count: int) -> list[str]:
+    """Cohere's MoE: the leading dense layers have a period of their own, and the rest count from their first."""
+    dense = min(config.need("first_k_dense_replace").integer(zero=True), count)
+    prefix = every("prefix_dense_sliding_window_pattern")(config, dense)
+    rest = every("sliding_window_pattern")(config, count - dense)
+    return [*(prefix or ()), *(rest or ())]
+
+
+def sliding_only(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    return [kind == SLIDING for kind in kinds]
+
+
+def windowed_only(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    """Cohere: sliding layers, and only while there is a window."""
+    return [kind == SLIDING and not config.is_null("sliding_window") for kind in kinds]
+
+
+def sliding_or_all(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    """EXAONE: sliding layers, or all of a model without a window."""
+    return [kind == SLIDING or config.is_null("sliding_window") for kind in kinds]
+
+
+def windowed_or_dense(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    """Cohere's MoE: as `windowed_only`, and dense layers too if all of these attend in full."""
+    count = len(kinds)
+    leading = config.need("first_k_dense_replace").integer(zero=True)
+    mlps = coded("mlp_layer_types", {"dense": "dense", "sparse": "sparse"})(config, count)
+    dense = [mlp == "dense" for mlp in mlps] if mlps else [i < leading for i in range(count)]
+    forced = config.need("prefix_dense_sliding_window_pattern").integer() == 1
+    return [turns or (forced and dense[i]) for i, turns in enumerate(windowed_only(config, kinds))]
+
+
+def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    """`no_rope_layers`, where 1 means RoPE. If it is empty, the last of each `no_rope_layer_interval` has none."""
+    count = len(kinds)
+    if (flags := config.get("no_rope_layers")) and flags.items():
+        return [item.flag() for item in flags.items(count)[:count]]
+    step = interval.integer() if (interval := config.get("no_rope_layer_interval")) else count + 1
+    return [(i + 1) % step != 0 for i in range(count)]
+
+
+def nonzero_base(fallback: KindRule) -> TurnRule:
+    """Layers whose `layer_rope_theta` is not 0; without that key, those that `fallback` calls sliding."""
+
+    def rule(config: Keys, kinds: Sequence[str]) -> list[bool]:
+        count = len(kinds)
+        if bases := config.get("layer_rope_theta"):
+            return [item.raw is not None and item.number(zero=True) > 0 for item in bases.items(count)[:count]]
+        return sliding_only(config, fallback(config, count) or ())
+
+    return rule

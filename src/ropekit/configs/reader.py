@@ -1,0 +1,201 @@
+"""Reads a transformers-style config into a `Description`, guided by the family's row."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..axes import Axes, Interleaved, Sections
+from ..scalars import integer, positive
+from ..scaling import Frequencies, Scaling, Yarn
+from . import layers
+from .description import ConfigError, Description, Layer
+from .family import Family, Kind
+from .identify import identify
+from .keys import Keys, Value
+from .parameters import BASE, FRACTION, MAX_LENGTH, TRAINED_LENGTH, Parameters, gather
+from .patterns import FULL
+from .scalings import read_fraction, read_scaling
+
+MAX_HEAD_DIM = 65_536
+MAX_VARIANTS = 128
+
+Overrides = Mapping[str, Any]
+
+
+class _Variant(NamedTuple):
+    """All that sets one layer apart from another. Layers with equal variants are read once."""
+
+    kind: str
+    turns: bool
+    scaled: bool
+    own_keys: dict[str, Any]
+    own_values: dict[str, Any]
+
+
+def read(source: Keys, overrides: Overrides) -> Description:
+    """What `overrides` replace is not read, so that each is a way past a refusal. The caller applies them."""
+    model_type, family, config = identify(source, "pairing" in overrides)
+    counted = layers.kinds_of(config, family)
+    kinds = [FULL] if counted is None else counted
+    turns = family.turns(config, kinds)
+    scaled = layers.scaled_layers(config, len(kinds))
+    own_keys = layers.own_keys(config, len(kinds))
+    own_values = layers.own_values(config, family, len(kinds))
+
+    variants: list[_Variant] = []
+    distinct: list[Layer] = []
+    found = []
+    for i, kind in enumerate(kinds):
+        raws = {name: values[i].raw for name, values in own_values.items()}
+        variant = _Variant(kind, turns[i] and kind not in layers.WITHOUT_ROPE, i in scaled, own_keys[i], raws)
+        if variant not in variants:
+            if len(variants) == MAX_VARIANTS:
+                raise ConfigError(f"{config.origin}: its layers are of more than {MAX_VARIANTS} different forms")
+            variants.append(variant)
+            distinct.append(_layer(config, family, variant, overrides))
+        found.append(distinct[variants.index(variant)])
+    if all(layer.rotary_dim == 0 for layer in distinct):
+        raise ConfigError(f"{config.origin}: the model has no RoPE in any layer (model_type is {model_type!r})")
+
+    longest = value.integer() if (value := config.get(MAX_LENGTH)) else None
+    return Description(
+        config.origin,
+        model_type,
+        tuple(found),
+        tuple(kinds),
+        trained_length=_trained_length(config, distinct) or longest,
+        max_length=longest,
+        counted=counted is not None,
+    )
+
+
+def _layer(config: Keys, family: Family, variant: _Variant, overrides: Overrides) -> Layer:
+    kind = family.by_kind.get(variant.kind, Kind())
+    config = _seen_by(config, kind, variant.own_keys)
+    head_dim = _head_dim(config, family, overrides)
+    parameters = gather(config, family, variant.kind, kind, variant.scaled) if variant.turns else None
+    if parameters is None:
+        return Layer(head_dim, rotary_dim=0)
+    if variant.own_values:
+        parameters.sections.insert(0, Keys(config.origin, variant.own_values, f"{config.path}a layer's own "))
+    width = _width(parameters, family, head_dim, overrides)
+    if width == 0:
+        return Layer(head_dim, rotary_dim=0)
+    base = positive("base", overrides["base"]) if "base" in overrides else _base(parameters, family)
+    scaling = None if "scaling" in overrides else read_scaling(parameters, family, width // 2)
+    if isinstance(scaling, Yarn) and base <= 1 and "base" not in overrides:
+        raise parameters.need(BASE).error(", but YaRN needs a base above 1")
+    if family.reverse:
+        scaling = _reversed(parameters, scaling, base, width // 2)
+    start = head_dim - width if family.trailing else 0
+    return Layer(
+        head_dim,
+        base,
+        None if start + width == head_dim else width,
+        start,
+        _pairing(config, family),
+        scaling,
+        None if "axes" in overrides else _axes(parameters, family, width // 2),
+    )
+
+
+def _seen_by(config: Keys, kind: Kind, own_keys: Mapping[str, Any]) -> Keys:
+    """The config with one layer's own keys, names and defaults."""
+    names, defaults = dict(config.names), {**config.defaults, **kind.defaults}
+    if kind.base_key:
+        names[BASE] = (kind.base_key,)
+    if kind.base:
+        defaults[BASE] = kind.base
+    if kind.head and "per_layer_config" not in config.raw:
+        names["head_dim"], defaults["head_dim"] = kind.head[:1], kind.head[1]
+    return replace(config, raw={**config.raw, **own_keys} if own_keys else config.raw, names=names, defaults=defaults)
+
+
+def _head_dim(config: Keys, family: Family, overrides: Overrides) -> int:
+    # A null head_dim asks for the quotient, even where the family has a default.
+    derived = config.is_null("head_dim") and not family.latent
+    if value := config.stated("head_dim") if derived else config.get("head_dim"):
+        return value.integer(most=MAX_HEAD_DIM)
+    hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    if hidden and heads:
+        head_dim = hidden.integer() // heads.integer()
+        if not 1 <= head_dim <= MAX_HEAD_DIM:
+            raise hidden.error(f" and {heads}, so head_dim is {head_dim}, but must be from 1 to {MAX_HEAD_DIM:,}")
+        return head_dim
+    if "head_dim" in overrides:
+        return integer("head_dim", overrides["head_dim"], 1)
+    raise config.missing("num_attention_heads" if hidden else "hidden_size", "Add it or head_dim, or pass head_dim=")
+
+
+def _width(parameters: Parameters, family: Family, head_dim: int, overrides: Overrides) -> int:
+    """How many features turn."""
+    if "rotary_dim" in overrides:
+        return head_dim if overrides["rotary_dim"] is None else integer("rotary_dim", overrides["rotary_dim"])
+    config = parameters.config
+    fraction = count = None
+    # Proportional RoPE spends the fraction on its frequencies, and keeps the whole head's pairs.
+    if not family.latent and parameters.type != "proportional":
+        fraction = parameters.stated(FRACTION)
+        count = None if parameters.inner(FRACTION) else config.stated("rotary_dim")
+        if not fraction and not count:
+            fraction = parameters.get(FRACTION)
+            count = None if config.is_null("rotary_dim") else config.default("rotary_dim")
+    width = int(head_dim * read_fraction(fraction)) if fraction else head_dim
+    if count:
+        if fraction and count.integer(zero=True) != width:
+            raise count.error(f", but {fraction}, which makes {width} of {head_dim}. Correct one, or pass rotary_dim=")
+        width = count.integer(zero=True, most=head_dim)
+    if width % 2 and "head_dim" not in overrides:
+        cause = count or fraction or Value(config.origin, config.spell("head_dim"), head_dim)
+        raise cause.error(f", so {width} features would turn, but they turn in pairs. Correct it, or pass rotary_dim=")
+    return width
+
+
+def _base(parameters: Parameters, family: Family) -> float:
+    config = parameters.config
+    if not (base := parameters.get(BASE)):
+        raise config.missing(BASE, "The model may have no RoPE. If it has, add the key to the config or pass base=")
+    ratio = config.get(family.base_ratio_key) if family.base_ratio_key else None
+    return base.number() * (ratio.number() if ratio else 1)
+
+
+def _pairing(config: Keys, family: Family) -> str:
+    if family.latent and (stated := config.get("rope_interleave")):
+        return "adjacent" if stated.flag() else "half"
+    return family.pairing
+
+
+def _reversed(parameters: Parameters, scaling: Scaling | None, base: float, pairs: int) -> Frequencies:
+    if scaling and scaling.for_length(1) is not scaling:
+        raise (parameters.type_value or parameters.need(BASE)).error(
+            ", but a scaling that follows the length cannot turn the other way. Pass scaling=Frequencies(...)"
+        )
+    ladder = np.array([base ** (-i / pairs) for i in range(pairs)])
+    if scaling is None:
+        return Frequencies(tuple(-ladder))
+    return Frequencies(tuple(-scaling.scale(ladder, base)), attention_factor=scaling.attention_factor)
+
+
+def _axes(parameters: Parameters, family: Family, pairs: int) -> Axes | None:
+    if family.axes == "alternate":
+        return Interleaved((pairs - pairs // 2, pairs // 2))
+    if family.axes == "text" or not (value := parameters.get("mrope_section")):
+        return None
+    counts = [item.integer(zero=True) for item in value.items(1, 16)]
+    stated = parameters.get("mrope_interleaved") or parameters.get("interleaved")
+    if stated.flag() if stated else family.axes == "interleaved":
+        # The models deal pairs to the later axes while there are any, and never look at the first count.
+        later = [min(count, len(range(axis, pairs, len(counts)))) for axis, count in enumerate(counts[1:], 1)]
+        return Interleaved((pairs - sum(later), *later))
+    if sum(counts) != pairs:
+        raise value.error(f", but must add up to the {pairs} pairs that turn. Correct it, or pass axes=")
+    return Sections(tuple(counts))
+
+
+def _trained_length(config: Keys, found: list[Layer]) -> int | None:
+    for layer in found:
+        if length := getattr(layer.scaling, "trained_length", None):
+            return int(length)
+    return value.integer() if (value := config.stated(TRAINED_LENGTH)) else None
