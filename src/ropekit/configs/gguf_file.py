@@ -109,8 +109,10 @@ def _open(path: Path) -> "_Reader":
             raise ValueError(f"it is truncated, at {len(start)} bytes")
         with np.errstate(over="raise"):
             return _Reader(path)
-    except (OSError, ValueError, KeyError, IndexError, ArithmeticError) as error:
+    except (OSError, ValueError) as error:
         raise ConfigError(f"{path} cannot be read as a GGUF file: {error}") from error
+    except (LookupError, ArithmeticError) as error:
+        raise ConfigError(f"{path} cannot be read as a GGUF file: it is damaged ({error})") from error
 
 
 class _Reader(GGUFReader):  # type: ignore[misc]
