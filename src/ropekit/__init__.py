@@ -1,7 +1,22 @@
 """Rotary Position Embedding: exact at any position, as fast as a copy, and read from any model's config."""
 
-from . import axes, scaling
+import sys
+from importlib import import_module
+from types import ModuleType
+
+from . import axes, flat, positions, scaling, weights
 from .configs.description import ConfigError
 from .rope import Rope, rotate
 
-__all__ = ["ConfigError", "Rope", "axes", "rotate", "scaling"]
+# `hf`, `tables` and `torch_ops` are public too. They need PyTorch, so they load on first use and `import *` skips them.
+__all__ = ["ConfigError", "Rope", "axes", "flat", "positions", "rotate", "scaling", "weights"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("hf", "tables", "torch_ops"):
+        raise AttributeError(f"module 'ropekit' has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")
+
+
+if sys.modules.get("torch"):  # so that `import torch, ropekit` is enough to load an exported program
+    import_module(f"{__name__}.torch_ops")

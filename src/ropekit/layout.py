@@ -14,6 +14,7 @@ Given: TypeAlias = dict[str, Array]
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
+ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4}
 PLACES = ("positions", "coords", "by")
 """The arguments that say where tokens stand. A call has one at most."""
 TABLES = ("cos", "sin")

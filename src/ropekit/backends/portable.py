@@ -42,8 +42,8 @@ def tables(
     if not plan.head_dim:
         cos, sin = (_spread(arrays.cast(given[name], dtype), name) for name in ("cos", "sin"))
         return cos, sin if plan.sign > 0 else -sin, None
-    whole, rest, offset, real = _positions(arrays, bsh(layout, x.shape, 1)[1], offset, given, dtype)
-    digits = _digits(arrays, whole, rest, offset, dtype)
+    whole, fraction, offset, real = _positions(arrays, bsh(layout, x.shape, 1)[1], offset, given)
+    digits = [arrays.cast(digit, dtype) for digit in (*_digits(whole, offset), *fraction)]
     if "coords" in given:
         digits = [digit[..., list(plan.axes)] for digit in digits]
     coarse, fine = arrays.digit_turns(plan, dtype)
@@ -60,7 +60,7 @@ def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Arr
     """Rotates `x` by the result of `tables`."""
     xp, dtype = arrays.xp, dtype_name(x)
     pairs = cos.shape[-1]
-    cos, sin = align(xp, cos, layout), align(xp, sin, layout)
+    cos, sin = align(cos, layout), align(sin, layout)
     a, b = (arrays.cast(part, compute_dtype(x)) for part in split_pairs(x, plan, pairs))
     parts = [arrays.cast(a * cos - b * sin, dtype), arrays.cast(a * sin + b * cos, dtype)]
     if plan.pairing == "adjacent":
@@ -69,7 +69,7 @@ def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Arr
     before = [x[..., : plan.start]] if plan.start else []
     after = [x[..., end:]] if end < x.shape[-1] else []
     out = xp.concatenate([*before, *parts, *after], -1)
-    return out if real is None else xp.where(align(xp, real[None, :, None, None], layout), out, x)
+    return out if real is None else xp.where(align(real[None, :, None, None], layout), out, x)
 
 
 def split_pairs(x: Array, plan: Plan, pairs: int) -> tuple[Array, Array]:
@@ -80,58 +80,66 @@ def split_pairs(x: Array, plan: Plan, pairs: int) -> tuple[Array, Array]:
     return x[..., start : start + pairs], x[..., start + pairs : end]
 
 
-def align(xp: Any, table: Array, layout: str) -> Array:
+def split_fraction(places: Array) -> list[Array]:
+    """The nearest integer, the two base-256 digits after the point, and what they leave. Every step is exact."""
+    parts = []
+    for _ in range(2):
+        parts.append(places.round())
+        places = (places - parts[-1]) * 256
+    return [*parts, places.round(), places - places.round()]
+
+
+def align(table: Array, layout: str) -> Array:
     """A view of a `(b, s, h, d)` array in `layout`. Axes that the layout lacks have size 1."""
     table = table[tuple(slice(None) if letter in layout else 0 for letter in "bsh")]
-    order = [layout.index(letter) for letter in "bshd" if letter in layout]
-    return xp.moveaxis(table, tuple(range(len(order))), tuple(order))
+    letters = [letter for letter in "bshd" if letter in layout]
+    return _permute(table, [letters.index(letter) for letter in layout])
+
+
+def as_bshd(x: Array, layout: str) -> Array:
+    """The reverse of `align`."""
+    x = _permute(x, [layout.index(letter) for letter in "bshd" if letter in layout])
+    return x[tuple(slice(None) if letter in layout else None for letter in "bsh")]
+
+
+def _permute(x: Array, order: list[int]) -> Array:
+    if order == sorted(order):
+        return x
+    return x.permute(order) if hasattr(x, "permute") else x.transpose(order)
 
 
 def _spread(array: Array, name: str) -> Array:
-    """A given array with the axes that it lacks among batch, sequence and heads added."""
-    layout = given_layout(name, array.ndim)
-    return array[tuple(slice(None) if letter in layout else None for letter in "bsh")]
+    return as_bshd(array, given_layout(name, array.ndim))
 
 
-def _positions(
-    arrays: Arrays, length: int, offset: Any, given: Given, dtype: str
-) -> tuple[Array, Array | None, Array, Array | None]:
-    """Whole positions, fractions and offsets, each broadcasting to `(b, s, coordinates)`, and the real tokens."""
-    xp = arrays.xp
-    rest = real = None
+def _positions(arrays: Arrays, length: int, offset: Any, given: Given) -> tuple[Array, list[Array], Array, Array | None]:
+    """Whole positions, their fractions' digits and offsets, all broadcasting to `(b, s, coordinates)`; real tokens."""
     if "offset" in given:
         offset = arrays.cast(given["offset"], "int32").reshape((-1, 1, 1))
     names = [name for name in PLACES if name in given]
     if names:
-        whole = _spread(given[names[0]], names[0])
-        if dtype_name(whole) not in INTEGERS:
-            # Split before any cast or move, so that float64 positions stay exact on a device without float64.
-            nearest = whole.round()
-            whole, rest = nearest, arrays.cast(whole - nearest, dtype)
-        return arrays.cast(whole, "int32"), rest, offset, None
-    whole = arrays.arange(length)
+        parts = [given[names[0]], *given.get("fraction", ())]  # a back end may have split them already
+        if dtype_name(parts[0]) not in INTEGERS:
+            # Before any cast or move, so that float64 positions stay exact on a device without float64.
+            parts = split_fraction(parts[0])
+        whole, *fraction = (_spread(part, names[0]) for part in parts)
+        return arrays.cast(whole, "int32"), fraction, offset, None
+    whole, real = arrays.arange(length), None
     if "cu_seqlens" in given:
         boundaries = arrays.cast(given["cu_seqlens"], "int32")
         real = whole < boundaries[-1]
         if boundaries.shape[0] > 1:
-            sequence = xp.where(real, arrays.count_up_to(boundaries[1:], whole), 0)
+            sequence = arrays.xp.where(real, arrays.count_up_to(boundaries[1:], whole), 0)
             whole = whole - boundaries[sequence]
             if "offset" in given and offset.shape[0] > 1:
                 offset = offset[sequence].reshape((1, -1, 1))
         else:
             offset = 0
-    return whole[None, :, None], None, offset, real
+    return whole[None, :, None], [], offset, real
 
 
-def _digits(arrays: Arrays, whole: Array, rest: Array | None, offset: Any, dtype: str) -> list[Array]:
-    """The digits of `whole + offset + rest` at `DIGIT_PLACES`, the top one signed, and then what they leave."""
+def _digits(whole: Array, offset: Any) -> tuple[Array, ...]:
+    """The four base-256 digits of `whole + offset`, lowest first. The top one is signed."""
     low = whole % 65536 + offset % 65536  # added in halves, since the sum might not fit int32
     high = whole // 65536 + offset // 65536 + low // 65536
-    digits = [arrays.cast(digit, dtype) for digit in (low % 256, low // 256 % 256, high % 256, high // 256)]
-    if rest is not None:
-        for _ in range(2):
-            rest = rest * 256
-            digits.append(arrays.xp.round(rest))
-            rest = rest - digits[-1]
-        digits.append(rest)
-    return digits
+    return low % 256, low // 256 % 256, high % 256, high // 256

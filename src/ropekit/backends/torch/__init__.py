@@ -6,6 +6,8 @@
 | `_Rotate`, an `autograd.Function` | eager gradients |
 | `operator` | compilers, export, tracers, fake tensors and other subclasses, to which a raw call is invisible |
 | `formula` | `torch.func` and forward-mode gradients, for which an operator's own autograd is wrong |
+| `onnx` | `torch.onnx.export` |
+| `sharded` | DTensors, whose shards then take one of the others |
 """
 
 from collections.abc import Sequence
@@ -20,16 +22,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ...layout import TABLES, Given
 from ...plan import Plan
-from . import direct, formula, gradients, operator
+from . import direct, formula, gradients, onnx, operator
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_is_dispatch_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 
 
 def rotate(xs: Sequence[Tensor], plan: Plan, layout: str, offset: Any, given: Given, inplace: bool) -> Sequence[Tensor]:
-    transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
-    watched = transformed or is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing()
-    if not watched:
-        out = direct.rotate(xs, plan, layout, offset, given, inplace)
-        if out is not None:
-            return out
+    if not _watched() and (out := direct.rotate(xs, plan, layout, offset, given, inplace)) is not None:
+        return out
 
     for x in xs:
         if not isinstance(x, Tensor):
@@ -39,17 +40,46 @@ def rotate(xs: Sequence[Tensor], plan: Plan, layout: str, offset: Any, given: Gi
     needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     if inplace and needs_grad:
         raise ValueError("inplace=True cannot be used on tensors that need gradients: leave inplace out")
-    if not watched and all(type(t) in direct.PLAIN and _has_storage(t) for t in tensors):
+    if is_eager(tensors):
         if needs_grad:
-            return _Rotate.apply((plan, layout, offset, given), *xs, *(given[name] for name in TABLES if name in given))
+            tables = (given[name] for name in TABLES if name in given)
+            return _Rotate.apply((plan, layout, offset, given), *xs, *tables)  # type: ignore[no-any-return]
         return direct.rotate_plain(xs, plan, layout, offset, given, inplace)
+    if any(hasattr(t, "device_mesh") for t in tensors):
+        from . import sharded  # imports torch.distributed
+
+        return sharded.rotate(rotate, xs, plan, layout, offset, given, inplace)
 
     direct.check_tensors(xs, plan, layout, given)
-    if transformed or (not watched and not all(_has_storage(t) for t in tensors)):
+    # Plain tensors without storage are the batched gradients of `torch.autograd`, an older form of `vmap`.
+    if _transformed() or not (_watched() or all(_has_storage(t) for t in tensors)):
         out = formula.rotate(xs, plan, layout, offset, given)
+    elif torch.onnx.is_in_onnx_export():
+        out = onnx.rotate(xs, plan, layout, offset, given)
     else:
         out = operator.rotate(xs, plan, layout, offset, given)
     return [x.copy_(y) for x, y in zip(xs, out, strict=True)] if inplace else out
+
+
+def is_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether these tensors' memory may be read directly."""
+    return not _watched() and all(type(t) in direct.PLAIN and _has_storage(t) for t in tensors)
+
+
+def _transformed() -> bool:
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _watched() -> bool:
+    """Whether anything follows PyTorch's operations, and so would miss a raw call."""
+    return bool(
+        is_dynamo_compiling()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def unit_rows(like: Tensor, rows: int, pairs: int, width: int, dtype: Any) -> Tensor:

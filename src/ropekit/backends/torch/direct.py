@@ -1,7 +1,8 @@
 """Runs a kernel on the memory of plain tensors. For a few tokens, this module's own speed is the call's speed."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def rotate(
         ys = [empty_like(x) for x in xs]
         for y in ys:
             addresses.append(y.data_ptr())
-    launch(offset, addresses)
+    launch(offset, addresses, tensors, ys)
     return ys
 
 
@@ -106,6 +107,11 @@ def _byte_strides(t: Tensor) -> list[int]:
 def _kernel(device: torch.device) -> Callable[[Call], Any] | None:
     if device.type == "cpu":
         return launches.cpu_launch
+    # ROCm's devices are "cuda" too. Triton has no target below NVIDIA's Volta.
+    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7:
+        from .cuda import Launch
+
+        return partial(Launch, device)
     return None
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...layout import TABLES, Given, compute_dtype, given_layout
 from ...plan import Plan, transposed
-from ..portable import split_pairs
+from ..portable import as_bshd, split_pairs
 
 
 def save(
@@ -53,14 +53,9 @@ def _saveable(array: Tensor) -> Tensor:
 
 def _table_gradients(x: Tensor, grad: Tensor, table: Tensor, back: Plan, layout: str) -> tuple[Tensor, Tensor]:
     dtype = getattr(torch, compute_dtype(x))
-    (a, b), (grad_a, grad_b) = (split_pairs(_bshd(t, layout).to(dtype), back, table.shape[-1]) for t in (x, grad))
+    (a, b), (grad_a, grad_b) = (split_pairs(as_bshd(t, layout).to(dtype), back, table.shape[-1]) for t in (x, grad))
     of_cos = torch.addcmul(grad_a * a, grad_b, b)
     of_sin = torch.addcmul(grad_b * a, grad_a, b, value=-1)
-    shape = _bshd(table, given_layout("cos", table.ndim)).shape
+    shape = as_bshd(table, given_layout("cos", table.ndim)).shape
     of_cos, of_sin = (part.sum_to_size(shape).reshape(table.shape) for part in (of_cos, of_sin))
     return of_cos, of_sin if back.sign < 0 else -of_sin
-
-
-def _bshd(t: Tensor, layout: str) -> Tensor:
-    t = t.permute([layout.index(letter) for letter in "bshd" if letter in layout])
-    return t[tuple(slice(None) if letter in layout else None for letter in "bsh")]

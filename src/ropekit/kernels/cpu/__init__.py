@@ -7,11 +7,11 @@ from typing import Any
 
 import numba
 
+from ...layout import ITEMSIZE
 from ...plan import phases
 from .. import Call
 from . import job, loop, threads
 from .disk import compiled
-from .turn import ITEMSIZE
 
 _BUFFER_BYTES = 16384
 """A tile's cos and sin take at most this, so that they stay in the L1 cache."""
@@ -34,7 +34,7 @@ class Launch:
         self._threads = min(total // _BYTES_PER_THREAD, self._tokens)
         self._serial = _SERIAL(kernel.address)
 
-    def __call__(self, offset: int, addresses: Sequence[int]) -> None:
+    def __call__(self, offset: int, addresses: Sequence[int], *arrays: object) -> None:
         """`addresses`: of the inputs, the sources and the outputs. The GIL is released meanwhile."""
         words = self._fixed + self._pack(offset, *addresses)
         if self._threads > 1 and (count := threads.available()) > 1:

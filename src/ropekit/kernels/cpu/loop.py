@@ -11,11 +11,11 @@ import numba
 from llvmlite import ir
 from numba import types
 
-from ...layout import FLOATS
+from ...layout import FLOATS, ITEMSIZE
 from . import job as j
 from .angles import add_coordinate, copy_table, noted_angles, whole_angles
 from .emit import I64, POINTER, WIDTH, read_float32, read_float64, read_int32, read_int64, step
-from .turn import ITEMSIZE, copy_heads, turn_heads
+from .turn import copy_heads, turn_heads
 
 Job: TypeAlias = Any
 SIGNATURE = types.int64(types.CPointer(types.int64), types.int64, types.int64)

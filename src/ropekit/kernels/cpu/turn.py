@@ -3,10 +3,8 @@
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...layout import FLOATS
+from ...layout import FLOATS, ITEMSIZE
 from .emit import F32, I16, I32, I64, POINTER, WIDTH, Emitter, Value, constant, like, real_type, step
-
-ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 @step(literals=2)

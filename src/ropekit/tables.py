@@ -1,0 +1,116 @@
+"""The usual cos and sin table interface of PyTorch code, on exact angles and the fused kernels. Pairing is `half`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends.torch import is_eager
+from .layout import FLOATS, dtype_name
+from .rope import Rope, rotate
+from .scalars import integer, positive
+
+__all__ = ["RoPECache", "apply_rope", "precompute_rope_freqs", "rotate_half"]
+
+
+def precompute_rope_freqs(
+    head_dim: int, max_seq_len: int, theta: float = 10000.0, device: torch.device | str | int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`(cos, sin)`, each float32 `(max_seq_len, head_dim)`: the `head_dim / 2` columns, then the same again."""
+    if integer("head_dim", head_dim, 1) % 2:
+        raise ValueError(f"head_dim must be even, since features turn in pairs; got {head_dim}")
+    rope = Rope(head_dim, positive("theta", theta))
+    like = torch.empty(0, dtype=torch.float32, device=device)
+    return _rows(rope, 0, integer("max_seq_len", max_seq_len), like)
+
+
+def rotate_half(x: Tensor) -> Tensor:
+    """On the last axis: the second half negated, then the first half."""
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"x must have an even last axis, got the shape {tuple(x.shape)}")
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin` for `q` and `k` of shape `(B, H, T, D)`, with tables `(T, D)`.
+
+    It is fused where the tables' halves are equal and need no gradient. On a GPU, comparing them waits for the device.
+    """
+    for name, x in (("q", q), ("k", k)):
+        if x.ndim < 2 or cos.shape[-2:] != x.shape[-2:] or sin.shape[-2:] != x.shape[-2:]:
+            raise ValueError(
+                f"cos and sin must be (T, D) for {name} of shape (B, H, T, D) = {tuple(x.shape)}, "
+                f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
+            )
+    if not _kernel_serves(q, k, cos, sin):
+        return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+    dtype, half = torch.promote_types(q.dtype, torch.promote_types(cos.dtype, sin.dtype)), q.shape[-1] // 2
+    q, k = rotate(q.to(dtype), k.to(dtype), cos=cos[:, :half], sin=sin[:, :half], layout="bhsd")
+    return q, k
+
+
+class RoPECache(torch.nn.Module):
+    """Holds the tables as the persistent buffers `cos` and `sin`.
+
+    A cast or move computes them anew and rounds once. Tables loaded from a state dict are only converted.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, head_dim: int, max_seq_len: int, theta: float = 10000.0) -> None:
+        super().__init__()
+        cos, sin = precompute_rope_freqs(head_dim, max_seq_len, theta)
+        self.register_buffer("cos", cos)
+        self.register_buffer("sin", sin)
+        self._rope = Rope(head_dim, theta)
+        self._loaded: set[str] = set()
+
+    def get(self, seq_len: int) -> tuple[Tensor, Tensor]:
+        """The first `seq_len` rows. Those past `max_seq_len` are computed for this call."""
+        if seq_len < 0:
+            raise ValueError(f"seq_len must be at least 0, got {seq_len}")
+        if seq_len <= self.cos.shape[0]:
+            return self.cos[:seq_len], self.sin[:seq_len]
+        cos, sin = _rows(self._rope, self.cos.shape[0], seq_len, self.cos)
+        return torch.cat((self.cos, cos)), torch.cat((self.sin, sin))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RoPECache":
+        before = self.cos
+        super()._apply(fn, recurse)
+        if before.is_meta:
+            self._loaded.clear()
+        if self.cos is not before:
+            for name, table in zip(("cos", "sin"), _rows(self._rope, 0, self.cos.shape[0], self.cos), strict=True):
+                if name not in self._loaded:
+                    setattr(self, name, table)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        for name in ("cos", "sin"):
+            if getattr(state_dict.get(prefix + name), "shape", None) == self.cos.shape:
+                self._loaded.add(name)
+
+
+def _rows(rope: Rope, first: int, end: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of both tables, with the dtype and device of `like`."""
+    positions = torch.arange(first, end, device="meta" if like.is_meta else "cpu")
+    cos, sin = (table.to(like.dtype).to(like.device).repeat(1, 2) for table in rope.cos_sin(positions, dtype=torch.float64))
+    return cos, sin
+
+
+def _kernel_serves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    tensors = (q, k, cos, sin)
+    if not is_eager(tensors) or (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)):
+        return False
+    if not (q.is_cpu or (q.is_cuda and not torch.cuda.is_current_stream_capturing())):
+        return False
+    if (q.ndim, k.ndim, cos.ndim, sin.ndim) != (4, 4, 2, 2) or (q.shape[0], q.dtype) != (k.shape[0], k.dtype):
+        return False
+    half = q.shape[-1] // 2
+    return all(dtype_name(t) in FLOATS and t.device == q.device for t in tensors) and all(
+        torch.equal(table[:, :half], table[:, half:]) for table in (cos, sin)
+    )

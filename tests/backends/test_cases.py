@@ -1,0 +1,20 @@
+import pytest
+
+from tests.cases import CASES
+from tests.runners import run_numpy, run_torch, use_kernel
+
+pytestmark = pytest.mark.parametrize("case", CASES, ids=str)
+
+
+def test_numpy_keeps_the_promise(case):
+    run_numpy(case)
+
+
+def test_torch_keeps_the_promise(case):
+    run_torch(case)
+    run_torch(case)  # now from the remembered checks
+
+
+def test_the_portable_formula_keeps_the_promise(case, monkeypatch):
+    use_kernel(monkeypatch, None)
+    run_torch(case)

@@ -1,0 +1,168 @@
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import ropekit.torch_ops  # noqa: F401
+from ropekit import Rope, rotate
+from ropekit.plan import Plan
+from ropekit.scaling import DynamicNTK, Yarn
+from tests import oracle
+from tests.cases import CASES
+from tests.processes import script
+from tests.runners import assert_near, run_torch
+
+ROPE = Rope(4)
+X = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.name.startswith(("layout", "float", "int"))], ids=str)
+def test_compiled_calls_keep_the_promise(case):
+    run_torch(case, wrap=torch.compile(fullgraph=True, backend="eager" if case.inplace else "aot_eager"))
+
+
+def test_inductor_compiles_forward_and_backward_without_a_warning(caplog):
+    x = X.clone().requires_grad_()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        out = torch.compile(lambda x: ROPE(x * 2, layout="sd", offset=2) / 2, fullgraph=True)(x)
+        out.sum().backward()
+    assert not caplog.records
+    assert_near(out, oracle.rotated(X, 2))
+    assert_near(x.grad, oracle.rotated(torch.ones(1, 4), -2))
+
+
+def test_inductor_writes_views_of_a_fused_buffer_in_place():
+    def fn(qkv):
+        ROPE(qkv[:, :2], qkv[:, 2:3], layout="shd", offset=2, inplace=True)
+
+    qkv = X.repeat(1, 4, 1)
+    torch.compile(fn, fullgraph=True)(qkv)
+    assert_near(qkv, oracle.rotated(X.repeat(1, 4, 1), [2, 2, 2, 0]))
+
+
+def test_compiled_tables_get_gradients():
+    def fn(x, angles):
+        return rotate(x, cos=angles.cos(), sin=angles.sin(), layout="sd", rotary_start=0).square()[:, 0].sum()
+
+    angles = torch.tensor([[0.3, 0.7]], requires_grad=True)
+    torch.compile(fn, fullgraph=True, dynamic=True, backend="aot_eager")(X, angles).backward()
+    a, b = oracle.turn(X, *oracle.cos_sin([[0.3]], [1, 1]))[0][0, ::2]
+    assert_near(angles.grad, [[-2 * a * b, 0]])
+
+
+def test_compiled_cos_sin_is_exact():
+    positions = torch.tensor([[3, 2**31 - 1]])
+    tables = torch.compile(ROPE.cos_sin, fullgraph=True, backend="aot_eager")(positions)
+    assert_near(torch.stack(tables), oracle.cos_sin(positions.numpy()[..., None], oracle.ladder(10000, 2)), 1e-6)
+
+
+@pytest.mark.parametrize(("dynamic", "most"), [(None, 2), (True, 1)])
+def test_changing_lengths_and_offsets_do_not_keep_recompiling(dynamic, most):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x, n: ROPE(x, layout="sd", offset=n), fullgraph=True, dynamic=dynamic, backend=counter)
+    for length, offset in enumerate([7, 8, 0, 1, 2**30, -5], 5):
+        x = X.repeat(length, 1)
+        assert_near(compiled(x, offset), oracle.rotated(x, range(offset, offset + length)))
+    assert counter.frame_count <= most
+
+
+def test_the_first_call_of_a_process_may_be_a_compiled_one():
+    out = script("""
+        import ropekit, torch
+        from torch._dynamo.testing import CompileCounter
+        rope, counter = ropekit.Rope(4), CompileCounter()
+        compiled = torch.compile(lambda x, n: rope(x, layout="sd", offset=n), fullgraph=True, backend=counter)
+        print([compiled(torch.ones(1, 4), n).shape[1] for n in range(6)], counter.frame_count)
+    """)
+    assert out == "[4, 4, 4, 4, 4, 4] 2"
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_operator_passes_opcheck(grad):
+    xs = [torch.randn(2, 5, heads, 8).transpose(1, 2).requires_grad_(grad) for heads in (3, 1)]
+    plan, tables = Rope(8, scaling=Yarn(4, 16))._plans.forward.text, torch.randn(2, 5, 4).unbind()
+    for arguments in (
+        (plan, "bhsd", 3, torch.arange(5), *[None] * 6),
+        (plan, "bhsd", 0, None, None, None, torch.tensor([4, 5]), torch.tensor([0, 2, 4]), None, None),
+        (Plan("adjacent", 0).text, "bhsd", 0, *[None] * 5, *(t.clone().requires_grad_(grad) for t in tables)),
+    ):
+        assert set(torch.library.opcheck(torch.ops.ropekit.rotate, (xs, *arguments)).values()) == {"SUCCESS"}
+
+
+def test_the_first_plan_format_is_read_by_the_operator():
+    text = "ropekit-plan-1;half;0;1;4;1.0;1.0,0.01;0;"
+    assert_near(torch.ops.ropekit.rotate([X], text, "sd", 3, *[None] * 7)[0], oracle.rotated(X, 3))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["ropekit-plan-9;half;0;1", "ropekit-plan-1;half;-2;1;4;1.0;1.0;0;", "ropekit-plan-1;half;0;1;4;1.0;1.0,1.0,1.0;0;", "ropekit-plan-1;half;0;1"],
+)
+def test_the_operator_refuses_a_plan_that_does_not_fit(text):
+    with pytest.raises(ValueError, match="plan"):
+        torch.ops.ropekit.rotate([X], text, "sd", 0, *[None] * 7)
+
+
+class Decoder(torch.nn.Module):
+    def forward(self, x, cache):
+        return ROPE(x, layout="sd", offset=cache.shape[0])
+
+
+@pytest.mark.parametrize(("strict", "imports"), [(False, "torch, ropekit"), (True, "ropekit.torch_ops, torch")])
+def test_an_exported_program_runs_at_other_lengths_in_a_new_process(strict, imports, tmp_path):
+    sizes = ({0: torch.export.Dim("tokens")}, {0: torch.export.Dim("cached")})
+    program = torch.export.export(Decoder(), (torch.ones(3, 4), torch.ones(5)), dynamic_shapes=sizes, strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    script(f"""
+        import {imports}
+        out = torch.export.load({str(tmp_path / "model.pt2")!r}).module()(torch.ones(2, 4), torch.ones(1000))
+        torch.save(out, {str(tmp_path / "out.pt")!r})
+    """)
+    assert_near(torch.load(tmp_path / "out.pt"), oracle.rotated(torch.ones(2, 4), [1000, 1001]))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda fn, inputs: make_fx(fn)(*inputs),
+        lambda fn, inputs: make_fx(fn, pre_dispatch=True)(*inputs),
+        lambda fn, inputs: make_fx(fn, tracing_mode="symbolic")(*inputs),
+    ],
+    ids=["jit", "make_fx", "pre_dispatch", "symbolic"],
+)
+def test_a_recorded_call_reads_no_position_on_the_host_and_so_sees_new_ones(trace):
+    rope = Rope(4, scaling=DynamicNTK(2, 2048)).for_length(100)
+    replay = trace(lambda x, where: rope(x, layout="sd", positions=where), (torch.ones(1, 4), torch.tensor([1])))
+    rope(torch.ones(999, 4), layout="sd")
+    assert_near(replay(X, torch.tensor([3])), oracle.rotated(X, 3))
+
+
+def test_meta_and_fake_tensors_get_shapes_and_leave_nothing_behind():
+    rope = Rope(4, 55.0)
+    for context in (torch.device("meta"), FakeTensorMode()):
+        with context:
+            x = torch.empty(2, 3, 5, 4).transpose(1, 2)
+            out = rope(x, layout="bhsd", cu_seqlens=torch.arange(3))
+            assert (out.shape, out.stride(), out.device) == (x.shape, x.stride(), x.device)
+            assert rope.cos_sin(torch.arange(3))[0].shape == (3, 2)
+    assert_near(rope(X, layout="sd", offset=1), oracle.rotated(X, 1, 55.0))
+
+
+def test_a_subclass_keeps_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    out = ROPE(X.as_subclass(Tagged), layout="sd", offset=1)
+    assert type(out) is Tagged
+    assert_near(out, oracle.rotated(X, 1))

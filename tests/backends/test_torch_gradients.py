@@ -1,0 +1,150 @@
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+
+from ropekit import Rope, rotate
+from ropekit.axes import Sections
+from ropekit.scaling import Yarn
+from tests import oracle
+from tests.runners import assert_near, use_kernel
+
+ROPE = Rope(8, rotary_dim=4, rotary_start=2, scaling=Yarn(4, 16), axes=Sections((1, 1)))
+
+
+def randn(*shape, grad=True):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(*shape, dtype=torch.float64, generator=generator).requires_grad_(grad)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"offset": 2**30},
+        {"positions": torch.tensor([[0.5, -3, 9], [1, 2, 3]])},
+        {"coords": torch.arange(6).reshape(3, 2), "inverse": True},
+        {"cu_seqlens": torch.tensor([0, 1, 2]), "offset": torch.tensor([3, 4])},
+    ],
+    ids=lambda call: next(iter(call)),
+)
+@pytest.mark.parametrize("portable", [False, True])
+def test_first_and_second_gradients_match_finite_differences(call, portable, monkeypatch):
+    if portable:
+        use_kernel(monkeypatch, None)
+    inputs = randn(2, 2, 3, 8), randn(2, 1, 3, 8)
+
+    def fn(q, k):
+        return ROPE(q, k, layout="bhsd", **call)
+
+    assert gradcheck(fn, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert gradgradcheck(fn, inputs, fast_mode=True)
+
+
+def test_a_shift_has_gradients():
+    assert gradcheck(lambda k: ROPE.shift(k, -7, layout="sd"), randn(3, 8))
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize("shape", [(3, 2), (1, 3, 2), (2, 3, 2), (1, 3, 2, 2), (2, 3, 1, 2)])
+def test_gradients_reach_tables(pairing, shape):
+    inputs = randn(2, 2, 3, 6), randn(2, 2, 3, 6, grad=False), randn(*shape), randn(*shape).detach().cos().requires_grad_()
+
+    def fn(q, k, cos, sin):
+        return rotate(q, k, cos=cos, sin=sin, layout="bhsd", pairing=pairing, rotary_start=1)
+
+    assert gradcheck(fn, inputs, check_forward_ad=True)
+    assert gradgradcheck(fn, inputs, fast_mode=True)
+
+
+def test_one_table_alone_can_be_learned_in_another_dtype():
+    x, cos = torch.ones(3, 4, dtype=torch.bfloat16), torch.ones(3, 2, requires_grad=True)
+    rotate(x, cos=cos, sin=torch.zeros(3, 2), layout="sd").sum().backward()
+    assert torch.equal(cos.grad, torch.full((3, 2), 2.0))
+
+
+@pytest.mark.parametrize(
+    "grad",
+    [
+        torch.ones(()).expand(3, 2, 4),
+        torch.arange(4.0).expand(3, 2, 4),
+        torch.arange(6.0).reshape(3, 2, 1).expand(3, 2, 4) / 2,
+        torch.arange(24.0).reshape(4, 2, 3).permute(2, 1, 0) / 8,
+        torch.arange(24.0).reshape(2, 3, 4).transpose(0, 1) / 8,
+        (torch.arange(24.0).reshape(3, 2, 4) / 8)._neg_view(),
+    ],
+    ids=["scalar", "rows", "features", "features first", "transposed", "negated"],
+)
+def test_gradients_may_arrive_with_any_strides(grad):
+    x = torch.ones(3, 2, 4, requires_grad=True)
+    Rope(4)(x, layout="shd", offset=1).backward(grad)
+    assert_near(x.grad, oracle.rotated(grad.resolve_neg(), [[-1], [-2], [-3]]))
+
+
+def test_only_positions_are_saved_and_they_get_no_gradient():
+    q, k, positions, saved = randn(3, 8), randn(3, 8, grad=False), randn(3), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        out = ROPE(q, k, layout="sd", positions=positions)
+    out[0].sum().backward()
+    assert saved == [(3,)]
+    assert positions.grad is None
+    assert not out[1].requires_grad
+    assert not ROPE(k, layout="sd", positions=positions).requires_grad
+
+
+def test_a_call_and_positions_from_inference_mode_do_not_spoil_training():
+    rope, x = Rope(4, 321.0), torch.ones(1, 4, requires_grad=True)
+    with torch.inference_mode():
+        positions = torch.tensor([1])
+        rope(x, layout="sd", positions=positions)
+    rope(x, layout="sd", positions=positions).sum().backward()
+    assert_near(x.grad, oracle.rotated(x.detach(), -1, 321.0))
+
+
+def test_writing_in_place_is_seen_by_operations_that_saved_the_tensor():
+    x, weight = torch.ones(2, 4), torch.ones(4, requires_grad=True)
+    loss = (x * weight).sum()
+    Rope(4)(x, layout="sd", inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_result_may_be_changed_in_place():
+    x = torch.ones(1, 4, requires_grad=True)
+    Rope(4)(x, layout="sd", offset=1).mul_(2).sum().backward()
+    assert_near(x.grad, 2 * oracle.rotated(x.detach(), -1))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_gives_the_same_gradient(reentrant):
+    x = randn(3, 4)
+    checkpoint(lambda x: Rope(4)(x, layout="sd", positions=torch.arange(3)), x, use_reentrant=reentrant).sum().backward()
+    assert_near(x.grad, oracle.rotated(torch.ones(3, 4), [0, -1, -2]), 1e-12)
+
+
+def test_vmap_maps_over_inputs_and_over_positions():
+    x, positions = randn(5, 3, 4, grad=False), torch.arange(15).reshape(5, 3) * 10**8
+
+    def fn(x, positions):
+        return Rope(4)(x, layout="sd", positions=positions)
+
+    assert_near(torch.vmap(fn)(x, positions), oracle.rotated(x, positions))
+    assert_near(torch.vmap(fn, (0, None))(x, positions[1]), oracle.rotated(x, positions[1]))
+    assert_near(torch.vmap(fn, (None, 0))(x[0], positions), oracle.rotated(x[:1].expand(5, 3, 4), positions))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")], ids=["eager", "compiled"])
+def test_func_grad_and_jvp_are_the_rotations(wrap):
+    rope, x, tangent = Rope(4), randn(3, 4, grad=False), torch.ones(3, 4, dtype=torch.float64)
+
+    def fn(x):
+        return rope(x, layout="sd", offset=5)
+
+    assert_near(wrap(lambda x: torch.func.grad(lambda x: fn(x).sum())(x))(x), oracle.rotated(tangent, [-5, -6, -7]), 1e-12)
+    assert_near(wrap(lambda x: torch.func.jvp(fn, (x,), (tangent,))[1])(x), oracle.rotated(tangent, [5, 6, 7]), 1e-12)
+
+
+def test_dual_tensors_carry_their_tangent():
+    x = randn(1, 4, grad=False)
+    with forward_ad.dual_level():
+        out = forward_ad.unpack_dual(Rope(4)(forward_ad.make_dual(x, 2 * x), layout="sd", offset=3))
+    assert_near(out.tangent, oracle.rotated(2 * x, 3), 1e-11)

@@ -1,0 +1,223 @@
+"""The one list of cases that every back end runs, and the check of a case against the oracle."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import pairwise, permutations
+
+import ml_dtypes  # noqa: F401 (gives NumPy bfloat16)
+import numpy as np
+
+import ropekit
+from ropekit import Rope
+from ropekit.axes import Axial, Interleaved, Sections
+from ropekit.scaling import Divisors, Frequencies, Llama3, Proportional, Yarn
+from tests import oracle
+
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+LAYOUTS = tuple("".join(order) + "d" for letters in ("s", "bs", "hs", "bhs") for order in permutations(letters))
+MEMORIES = ("dense", "transposed", "padded", "fused", "gapped", "features first", "expanded")
+TOP = 2**31 - 1
+
+
+@dataclass
+class Case:
+    name: str
+    rope: Rope
+    call: dict = field(default_factory=dict)
+    """Arguments of the call. `by` makes it a shift, and `cos` a call of `rotate`."""
+    layout: str = "bhsd"
+    batch: int = 2
+    length: int = 3
+    heads: tuple = (3, 1)
+    dtype: str = "float32"
+    memory: str = "dense"
+    inplace: bool = False
+
+    def __str__(self):
+        return self.name
+
+    def inputs(self):
+        """One flat buffer, with guard elements at both ends, and a view into it for each array."""
+        sizes = {"b": self.batch, "s": self.length, "d": self.rope.head_dim}
+        shapes = [[sizes.get(letter, heads) for letter in self.layout] for heads in self.heads]
+        guard, rank = 37, len(self.layout)
+        order = list(range(rank))
+        if self.memory == "transposed":
+            order = [*order[-2::-1], rank - 1]
+        elif self.memory == "features first":
+            order.reverse()
+        fused = self.memory == "fused" and "h" in self.layout
+
+        def room(shape):
+            if fused:
+                return [sum(self.heads) + 1 if a == "h" else n for a, n in zip(self.layout, shape, strict=True)]
+            return [n + 3 if self.memory == "padded" else 2 * n if self.memory == "gapped" else n for n in shape]
+
+        total = sum(math.prod(room(shape)) for shape in shapes) + guard * (len(shapes) + 1)
+        buffer = np.random.default_rng(total).standard_normal(total).astype(self.dtype)
+        views, at, head = [], guard, 0
+        for shape, heads in zip(shapes, self.heads, strict=True):
+            big = room(shape)
+            block = buffer[at : at + math.prod(big)].reshape([big[i] for i in order]).transpose(np.argsort(order))
+            cuts = {"padded": [slice(1, 1 + n) for n in shape], "gapped": [slice(0, None, 2)] * rank}
+            view = block[tuple(cuts.get(self.memory, ()))]
+            if fused:
+                view = view[(slice(None),) * self.layout.index("h") + (slice(head, head + heads),)]
+                head += heads
+            else:
+                at += math.prod(big) + guard
+            views.append(np.broadcast_to(view[:1], shape) if self.memory == "expanded" else view)
+        return buffer, views
+
+    def apply(self, xs, arguments):
+        rope, options = self.rope, {"layout": self.layout, "inplace": self.inplace}
+        if "by" in arguments:
+            return tuple(rope.shift(x, arguments["by"], **options) for x in xs)
+        if "cos" in arguments:
+            out = ropekit.rotate(*xs, **arguments, pairing=rope.pairing, rotary_start=rope.rotary_start, **options)
+        else:
+            out = rope(*xs, **arguments, **options)
+        return (out,) if len(xs) == 1 else out
+
+    def check(self, xs, ys, truncates=False):
+        """`xs` and `ys` are NumPy arrays: the inputs as they were, and the results."""
+        cos, sin, positions, real = self._tables()
+        for x, y in zip(xs, ys, strict=True):
+            assert (y.shape, y.dtype) == (x.shape, x.dtype)
+            x, y = (self._bshd(array).astype(np.float64) for array in (x, y))
+            truth, lengths = oracle.turn(x, cos, sin, self.rope.pairing, self.rope.rotary_start)
+            truth, lengths = np.where(real, truth, x), np.where(real, lengths, 0)
+            bound = oracle.tolerance(self.dtype, truth, lengths, positions, truncates)
+            assert (np.isnan(y) == np.isnan(truth)).all()
+            wrong = np.abs(y - truth) > bound
+            assert not wrong.any(), f"{self!r}: {wrong.sum()} wrong, by up to {np.abs(y - truth)[wrong].max()}"
+
+    def _bshd(self, array):
+        letters = "".join(letter for letter in "bh" if letter not in self.layout) + self.layout
+        array = array.reshape((1,) * (4 - array.ndim) + array.shape)
+        return array.transpose([letters.index(letter) for letter in "bshd"])
+
+    def _tables(self):
+        """cos and sin, the size of the position and whether the token is no padding, each `(b, s, h, ...)`."""
+        rope, call = self.rope, self.call
+        if "cos" in call:
+            axes = {2: (0, 2), 3: (2,), 4: ()}[call["cos"].ndim]
+            return *(np.expand_dims(call[name], axes).astype(np.float64) for name in ("cos", "sin")), 0, True
+        positions, real = self._positions()
+        frequencies = [oracle.mp.mpf(f) for f in rope.frequencies()]
+        if rope.scaling is None and rope.base >= 1:
+            ladders = rope.axes.pairs if isinstance(rope.axes, Axial) else (len(frequencies),)
+            frequencies = [f for pairs in ladders for f in oracle.ladder(rope.base, pairs)]
+        if "coords" in call:
+            positions = positions[..., coordinate_of_each_pair(rope.axes)]
+        cos, sin = oracle.cos_sin(positions[:, :, None], frequencies)
+        magnitude = 1.0 if "by" in call else rope.attention_factor
+        if call.get("inverse"):
+            magnitude, sin = 1 / magnitude, -sin
+        size = np.nan_to_num(np.abs(positions.astype(np.float64))).max(-1, initial=0)[:, :, None, None]
+        return cos * magnitude, sin * magnitude, size, real[None, :, None, None]
+
+    def _positions(self):
+        call, real = self.call, np.ones(self.length, bool)
+        offset = np.array(np.asarray(call.get("offset", 0)).tolist(), object).reshape(-1)
+        if "cu_seqlens" in call:
+            positions, real = np.zeros(self.length, object), ~real
+            for n, (start, end) in enumerate(pairwise(map(int, call["cu_seqlens"]))):
+                positions[start:end] = [offset[n % len(offset)] + i for i in range(end - start)]
+                real[start:end] = True
+            return positions[None, :, None], real
+        given = np.asarray(call.get("coords", call.get("positions", call.get("by", np.arange(self.length)))))
+        given = given if "coords" in call else given[..., None]
+        exact = np.array([oracle.mp.mpf(p) for p in given.ravel().tolist()], object)
+        return exact.reshape((1,) * (3 - given.ndim) + given.shape) + offset[:, None, None], real
+
+
+def coordinate_of_each_pair(axes):
+    if not isinstance(axes, Interleaved):
+        return np.repeat(np.arange(len(axes.pairs)), axes.pairs)
+    index = np.zeros(sum(axes.pairs), int)
+    for axis, count in enumerate(axes.pairs):
+        index[axis : count * len(axes.pairs) : len(axes.pairs)] = axis
+    return index
+
+
+def _cases():
+    rng = np.random.default_rng(0)
+    small, far = Rope(8), np.array([[0, 4095, TOP], [-TOP, 2**24 + 1, -3]])
+    yarn = Rope(32, scaling=Yarn(8, 64))
+    for pairing in ("half", "adjacent"):
+        for dtype in DTYPES:
+            rope = Rope(128, 500_000, pairing=pairing)
+            yield Case(f"{dtype} {pairing}", rope, {"positions": far}, dtype=dtype)
+            # 31 pairs take every narrower vector step.
+            rope = Rope(70, rotary_dim=62, rotary_start=3, pairing=pairing)
+            yield Case(f"{dtype} {pairing} partial", rope, {"offset": 77}, dtype=dtype, memory="padded")
+            yield Case(f"{dtype} {pairing} in place", rope, dtype=dtype, memory="fused", inplace=True)
+        for width in (2, 72, 80, 96, 192, 260):
+            yield Case(f"{width} features {pairing}", Rope(width, pairing=pairing), {"offset": 7}, length=2)
+    for layout in LAYOUTS:
+        positions = far if "b" in layout else far[0]
+        yield Case(f"layout {layout}", small, {"positions": positions}, layout, heads=(3, 2))
+    for memory in MEMORIES:
+        yield Case(f"{memory} memory", Rope(40, rotary_dim=36), {"offset": 5}, memory=memory)
+        if memory != "expanded":
+            yield Case(f"{memory} memory in place", Rope(40, rotary_dim=36), memory=memory, inplace=True)
+    for layout in ("bhsd", "bshd"):
+        yield Case(f"many tiles {layout}", Rope(64), layout=layout, batch=3, length=151, heads=(7, 2))
+    for dtype in ("int64", "int32", "int16", "uint8", "uint32", "float32", "float64"):
+        yield Case(f"{dtype} positions", small, {"positions": np.array([[9, 0, 127]], dtype), "offset": -4})
+
+    fractions = np.array([[1.5, -0.25, 2**30 + 0.37], [1e-9, -1234567.891, 0.5]])
+    boundaries = np.array([0, 2, 2, 7], np.int32)
+    coords = rng.integers(-(2**30), 2**30, (2, 3, 3))
+    fast = Rope(8, scaling=Frequencies((400.0, -2 * math.pi, 1.0, 0.0)))
+    for dtype in ("float64", "float32"):
+        yield Case(f"fractions {dtype}", Rope(64), {"positions": fractions}, dtype=dtype)
+        yield Case(f"fast frequencies {dtype}", fast, {"positions": fractions}, dtype=dtype)
+        yield Case(f"NaN position {dtype}", Rope(8, rotary_dim=4), {"positions": np.array([1, np.nan, 2])}, dtype=dtype)
+        yield Case(f"axial {dtype}", Rope(44, axes=Axial((4, 9, 9))), {"coords": coords / 7}, dtype=dtype)
+    yield Case("fraction at a far offset", small, {"positions": np.float32([0.5, 1.25, -0.1]), "offset": 2**30})
+    yield Case("base below one", Rope(8, 0.01), {"positions": far})
+    yield Case("positions as a list", small, {"positions": [2**24 + 0.5, 3, -1]})
+    yield Case("strided positions", small, {"positions": np.arange(12).reshape(3, 4).T[::2]})
+    yield Case("last offset", small, {"offset": TOP - 2})
+    yield Case("negative offset", small, {"offset": -TOP})
+    yield Case("0-d offset", small, {"offset": np.array(2**25 + 1)})
+    yield Case("offset for each row", small, {"offset": np.array([5, 2**30], np.int32)})
+    yield Case("positions and row offsets", small, {"positions": far[1] // 2, "offset": np.array([5, -9])})
+    yield Case("decode batch", Rope(64), {"offset": rng.integers(0, 10**6, 32)}, batch=32, length=1)
+    yield Case("one array", small, heads=(2,))
+    yield Case("three arrays", small, {"offset": 3}, heads=(9, 1, 2))
+    yield Case("packed", small, {"cu_seqlens": boundaries}, "shd", length=7)
+    yield Case("packed with padding", yarn, {"cu_seqlens": boundaries, "offset": 3}, "bhsd", length=10)
+    yield Case("packed in place", small, {"cu_seqlens": boundaries}, "shd", length=9, inplace=True)
+    yield Case("packed offsets", small, {"cu_seqlens": boundaries, "offset": np.array([9, 1, 2**30])}, "shd", length=8)
+    yield Case("only padding", small, {"cu_seqlens": np.array([0])}, "shd")
+    yield Case("packed long", small, {"cu_seqlens": np.array([0, 1, 70, 71, 71, 199, 280])}, "hsd", length=300)
+    yield Case("magnitude", yarn, {"positions": far})
+    yield Case("inverse", yarn, {"positions": far, "inverse": True})
+    yield Case("llama3", Rope(128, 5e5, scaling=Llama3(8, 8192)), {"positions": far})
+    yield Case("proportional", Rope(16, scaling=Proportional(0.5)), {"offset": 3})
+    yield Case("divisors", Rope(4, scaling=Divisors((1, 3), attention_factor=1.2)), {"offset": 3}, dtype="float64")
+    yield Case("identity", Rope(7, rotary_dim=0), {"offset": 3})
+    yield Case("last features", Rope(24, rotary_start=16, pairing="adjacent"), {"offset": 3})
+    yield Case("sections", Rope(128, axes=Sections((16, 24, 24))), {"coords": coords, "offset": 11})
+    yield Case("interleaved", Rope(64, axes=Interleaved((11, 11, 10))), {"coords": coords[0]}, dtype="bfloat16")
+    yield Case("axes on text", Rope(16, axes=Axial((2, 3, 3))), {"positions": fractions})
+    yield Case("NaN coordinate", Rope(8, axes=Sections((2, 2))), {"coords": np.array([[1, np.nan], [np.nan, 2], [3, 4]])})
+    yield Case("shift by a number", yarn, {"by": -256})
+    yield Case("shift by a fraction", small, {"by": 2**24 + 0.5}, inplace=True)
+    yield Case("shift each row", Rope(16, axes=Sections((2, 3, 3))), {"by": np.array([[4], [-9]])})
+    yield Case("shift each token", Rope(8, rotary_dim=4), {"by": far[:1]})
+    for name, shape in (("token", (3, 19)), ("row", (2, 3, 19)), ("any row", (1, 3, 19)), ("head", (2, 3, 5, 19))):
+        tables = dict(zip(("cos", "sin"), rng.standard_normal((2, *shape), np.float32), strict=True))
+        yield Case(f"tables by {name}", Rope(40, rotary_start=2), tables, heads=(5, 5))
+        yield Case(f"tables by {name} float64", Rope(38, pairing="adjacent"), tables, "sbhd", heads=(5,), dtype="float64")
+    halves = dict(zip(("cos", "sin"), rng.standard_normal((2, 4, 3)).astype("bfloat16").swapaxes(1, 2), strict=True))
+    yield Case("transposed half tables", small, halves, dtype="bfloat16", inplace=True)
+    yield Case("no tokens", small, {"positions": np.zeros(0, int)}, length=0)
+    yield Case("no rows", small, batch=0)
+    yield Case("no heads", small, heads=(0, 2), inplace=True)
+
+
+CASES = list(_cases())

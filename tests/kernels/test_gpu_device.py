@@ -1,0 +1,72 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+
+from ropekit import Rope, rotate
+from ropekit.scaling import DynamicNTK
+from tests import oracle
+from tests.cases import CASES
+from tests.runners import assert_near, needs_gpu, run_torch, use_kernel
+
+pytestmark = needs_gpu
+X = [[1.0, 2.0, 3.0, 4.0]]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_kernel_keeps_the_promise(case):
+    run_torch(case, "cuda")
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_without_triton_the_formula_keeps_the_promise_though_tf32_is_allowed(case, monkeypatch):
+    use_kernel(monkeypatch, None)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    run_torch(case, "cuda")
+
+
+def test_gradients_are_right():
+    q, cos, sin = (torch.randn(3, n, dtype=torch.float64, device="cuda", requires_grad=True) for n in (8, 4, 4))
+    assert torch.autograd.gradcheck(lambda q: Rope(8)(q, layout="sd", offset=99), q)
+    assert torch.autograd.gradcheck(lambda q, cos, sin: rotate(q, cos=cos, sin=sin, layout="sd"), (q, cos, sin))
+
+
+def test_a_call_never_waits_for_the_device():
+    x, boundaries = torch.randn(9, 2, 64, device="cuda"), torch.tensor([0, 4, 9], device="cuda")
+    first = Rope(64)(x, layout="shd", cu_seqlens=boundaries, offset=boundaries[1:])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = Rope(64)(x, layout="shd", cu_seqlens=boundaries, offset=boundaries[1:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("rope", [Rope(4), Rope(4, scaling=DynamicNTK(2, 2048)).for_length(100)])
+@pytest.mark.parametrize("name", ["positions", "offset"])
+def test_a_graph_replay_sees_new_positions_after_other_calls(rope, name):
+    x, where = torch.tensor(X, device="cuda"), torch.tensor([1], device="cuda")
+    rope(x, layout="sd", **{name: where})
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = rope(x, layout="sd", **{name: where})
+    for base in range(2, 1200):  # more than any cache holds
+        Rope(4, base)(torch.ones(99, 4, device="cuda"), layout="sd")
+    where.fill_(3)
+    graph.replay()
+    assert_near(out, oracle.rotated(X, 3))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_calls_are_right(mode):
+    rope = Rope(4, 77.0 + len(mode))
+    compiled = torch.compile(lambda x, where: rope(x, layout="sd", positions=where), fullgraph=True, mode=mode)
+    for position in range(4):
+        out = compiled(torch.tensor(X, device="cuda"), torch.tensor([position], device="cuda"))
+        assert_near(out, oracle.rotated(X, position, rope.base))
+
+
+def test_elements_past_2_to_the_31_are_reached():
+    x = torch.ones(524_289, 32, 128, dtype=torch.bfloat16, device="cuda")
+    alone = Rope(128)(x[-1:], layout="shd", offset=524_288)
+    assert torch.equal(Rope(128)(x, layout="shd", inplace=True)[-1:], alone)
