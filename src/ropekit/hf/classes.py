@@ -34,7 +34,7 @@ def own_methods(cls: type) -> dict[str, Any]:
     }
 
 
-def subclass(stock: type[nn.Module], role: str, recipe: Recipe) -> type[nn.Module]:
+def subclass(stock: Any, role: str, recipe: Recipe) -> type[nn.Module]:
     """`role` is `tables` for a rotary module, `turns` for one that rotates."""
     plain = tuple((key, tuple(fields)) for key, fields in recipe)
     rotating = tuple((name, method) for name, method in own_methods(stock).items() if methods.rotations(method))

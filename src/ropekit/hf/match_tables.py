@@ -26,9 +26,11 @@ def layer_types(module: nn.Module) -> Sequence[str | None]:
     return list(kinds or ()) if typed else [None]
 
 
-def match(module: nn.Module, layer_type: str | None, ropes: Sequence[Rope], max_length: int | None) -> Tables | None:
+def match(
+    module: nn.Module, config: Any, layer_type: str | None, ropes: Sequence[Rope], max_length: int | None
+) -> Tables | None:
     for rope in ropes:
-        own = _OwnTables(module, layer_type)
+        own = _OwnTables(module, config, layer_type)
         if own.merges_axes and not rope.axes:
             continue
         rope = rope if own.merges_axes else replace(rope, axes=None)
@@ -50,12 +52,14 @@ def match(module: nn.Module, layer_type: str | None, ropes: Sequence[Rope], max_
 class _OwnTables:
     """The model's own code, run on the CPU on a copy of its module: a call may change the module's frequencies."""
 
-    def __init__(self, module: nn.Module, layer_type: str | None) -> None:
+    def __init__(self, module: nn.Module, config: Any, layer_type: str | None) -> None:
         cls = stock_class(module)
         self.arguments = () if layer_type is None else (layer_type,)
         self.module = object.__new__(cls)
         vars(self.module).update(vars(module))
-        built = dict(cls(module.config).named_buffers()) if hasattr(module, "config") else {}
+        built = {}
+        with suppress(TypeError):  # a class that is not built from a config
+            built = dict(cls(getattr(module, "config", config)).named_buffers())
         vars(self.module)["_buffers"] = {
             name: _unrounded(buffer, built.get(name)) for name, buffer in module.named_buffers(remove_duplicate=False)
         }

@@ -46,13 +46,14 @@ def patch(model: nn.Module) -> Report:
         description = describe(config)
     except ConfigError as error:
         raise PatchError(f"the model's RoPE cannot be read from its config: {error}") from error
-    modules = dict(_text_modules(model, type(config.get_text_config())))
+    text_config = config.get_text_config()
+    modules = dict(_text_modules(model, type(text_config)))
     rotary = {name: module for name, module in modules.items() if "Rotary" in type(module).__name__}
     if not rotary:
         raise PatchError(f"this {description.family} model has no rotary module among its text layers")
 
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        tables = {name: _match_tables(name, module, description) for name, module in rotary.items()}
+        tables = {name: _match_tables(name, module, text_config, description) for name, module in rotary.items()}
         found = [table for of_module in tables.values() for table in of_module.values()]
         others = {name: module for name, module in modules.items() if name not in rotary}
         fused, note = _fused_classes([classes.stock_class(module) for module in others.values()], found)
@@ -78,10 +79,13 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _pretrained(model: nn.Module) -> Any:
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise TypeError(f"model must be a transformers model, or a module that holds one; got {type(model).__name__}")
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not found or not set(found) <= set(found[0].modules()):
+        raise TypeError(
+            f"model must be a transformers model, or a module that holds exactly one; got {type(model).__name__}"
+        )
+    return found[0]
 
 
 def _text_modules(model: nn.Module, text_config: type) -> Iterator[tuple[str, nn.Module]]:
@@ -101,12 +105,12 @@ def _ropes(description: Description, kind: str | None = None) -> list[Rope]:
     return [Rope(**vars(layer)) for layer in turning]
 
 
-def _match_tables(name: str, module: nn.Module, description: Description) -> dict[str | None, Tables]:
+def _match_tables(name: str, module: nn.Module, config: Any, description: Description) -> dict[str | None, Tables]:
     found, unmatched = {}, {}
     for kind in match_tables.layer_types(module):
         ropes = _ropes(description, kind if kind in description.kinds else None)
         try:
-            tables = match_tables.match(module, kind, ropes, description.max_length)
+            tables = match_tables.match(module, config, kind, ropes, description.max_length)
         except Exception as error:  # the model's code may fail in any way
             raise PatchError(f"{name} cannot be compared, as it failed on (x, position_ids): {error!r}") from error
         if tables is not None:
@@ -125,7 +129,7 @@ def _match_tables(name: str, module: nn.Module, description: Description) -> dic
 
 
 def _fused_classes(stocks: Sequence[type[nn.Module]], tables: Sequence[Tables]) -> tuple[dict[type, Any], str]:
-    """The new class for each that rotates; or none and the reason, since all users of the tables must change or none."""
+    """The new class for each that rotates; or none and the reason, as the tables' users change together."""
     fused = {}
     for stock in dict.fromkeys(stocks):
         visible = classes.own_methods(stock)

@@ -1,0 +1,61 @@
+"""Real models, against their stock selves."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+from ropekit import hf
+from tests.hf.hub import SMOL, TEXT, pretrained
+
+
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        (SMOL, AutoModelForCausalLM),
+        ("EleutherAI/pythia-70m", AutoModelForCausalLM),
+        ("answerdotai/ModernBERT-base", AutoModelForMaskedLM),
+    ],
+)
+@torch.no_grad()
+def test_float32_logits_differ_from_stock_by_rounding_alone(name, auto):
+    model, tokenizer = pretrained(name, auto)
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids
+    stock = model(ids).logits
+    assert len(hf.patch(model).fused) == model.config.num_hidden_layers
+    patched = model(ids).logits
+    hf.unpatch(model)
+    rounding = (stock - model.double()(ids).logits).norm()
+    # Two float32 runs that round independently lie sqrt(2) times as far from each other as from float64.
+    assert (patched - stock).norm() < 2**0.5 * rounding
+
+
+def test_smollm2_writes_the_same_greedy_text():
+    model, tokenizer = pretrained()
+    prompts = tokenizer(
+        [TEXT[:60], "Rotary position embedding is"], padding=True, padding_side="left", return_tensors="pt"
+    )
+    stock = model.generate(**prompts, max_new_tokens=24, do_sample=False)
+    hf.patch(model)
+    assert torch.equal(model.generate(**prompts, max_new_tokens=24, do_sample=False), stock)
+
+
+def test_smollm2_trains_to_the_same_losses():
+    stock, tokenizer = pretrained()
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :32]
+    patched = copy.deepcopy(stock)
+    hf.patch(patched)
+
+    def losses(model):
+        optimizer = torch.optim.SGD(model.train().parameters(), lr=3e-3)
+        for _ in range(4):
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    expected = list(losses(stock))
+    assert expected[-1] < 0.95 * expected[0]
+    assert list(losses(patched)) == pytest.approx(expected, abs=1e-4)
