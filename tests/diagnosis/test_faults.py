@@ -90,6 +90,8 @@ FAULTS = [
     case("default base under scaling", yarn(rope_theta=1e4), "base is 10000, not 150000", GPT_OSS),
     case("exponent halved", port(ladder() ** 0.5), "-i / rotary_dim", base=100),
     case("ladder of the whole head", port(ladder()[:8]), "-2i / head_dim", Rope(64, rotary_dim=16)),
+    case("exponent without minus", port(1 / ladder()), "lacks the minus"),
+    case("negated", lambda x, p: -right(x, p), "at position 0", offset=None),
     case("ladder reversed", port(ladder()[::-1]), "from slow to fast"),
     case("one ladder for two axes", right, "one for each axis", Rope(64, axes=Axial((16, 16)))),
     case("llama3 dropped", port(ladder(base=5e5)), "leaves out the scaling", Rope(64, 5e5, scaling=Llama3(8, 8192))),
@@ -205,3 +207,18 @@ def test_what_is_no_rotation_is_not_guessed_at(fn):
     found = diagnose(fn, 64, layout="bhsd", expected=PLAIN)
     assert found.problems[0].startswith("Cannot tell")
     assert (found.pairing, found.base, found.frequencies) == (None, None, None)
+
+
+def test_angles_that_take_the_dtype_of_x_are_noted_and_fail_once_x_is_cast():
+    def fn(x, positions):
+        return torch_port(x=x.dtype, places=x.dtype)(x, positions)
+
+    found = diagnose(fn, 64, layout="bhsd", expected=PLAIN)
+    assert not found.problems
+    assert "With x in bfloat16 it is wrong by position 303" in found.notes[-1]
+    assert diagnose(lambda x, p: fn(x.bfloat16(), p), 64, layout="bhsd", expected=PLAIN).fails_from == 257
+
+
+def test_a_length_that_changes_with_the_position_is_named():
+    found = diagnose(lambda x, p: right(x, p) * 0.9999 ** p[:, None], 64, layout="bhsd")
+    assert "the length of its pairs changes" in found.problems[0]

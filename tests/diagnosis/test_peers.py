@@ -73,6 +73,11 @@ def test_dynamic_ntk_in_transformers_remembers_its_longest_call():
     assert ["remembers earlier calls" in problem for problem in found.problems] == [True]
 
 
+def test_transformers_in_the_other_layout_is_right_only_by_chance():
+    found = diagnose(transformers(llama_embedding()), 64, layout="bshd")
+    assert "Given (b, s), it takes x to be 'bhsd'" in found.notes[0]
+
+
 def test_deepseek_in_transformers_reorders_its_features():
     fn = transformers(llama_embedding(), apply=apply_rotary_pos_emb_interleave)
     found = diagnose(fn, 64, layout="bhsd", expected=Rope(64, pairing="adjacent"))
@@ -109,7 +114,7 @@ def test_onnx_runtime_passes_up_to_the_end_of_its_table(pairing, dtype):
     tables = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
 
     def fn(x, positions):
-        return session.run(None, {"x": x.astype(dtype), "ids": positions, **tables})
+        return session.run(None, {"x": x, "ids": positions, **tables})
 
     found = diagnose(fn, 64, layout="bhsd", expected=Rope(64, rotary_dim=32, pairing=pairing))
     assert (found.problems, found.pairing, found.rotary_dim, found.base) == ((), pairing, 32, 1e4)

@@ -16,9 +16,9 @@ __all__ = ["Diagnosis", "diagnose"]
 def diagnose(fn: Callable[[Any, Any], Any], head_dim: int, *, layout: str, expected: Rope | None = None) -> Diagnosis:
     """Probes `fn(x, positions)` as a black box, and reports what it does and how that differs from `expected`.
 
-    `x` is float32, in `layout`; `positions` are integers `(s,)`, or `(b, s)` if `fn` needs that. Both are NumPy,
-    PyTorch or JAX arrays, whichever `fn` takes. To probe another dtype or device, move them inside `fn`. It may
-    return the result, a tuple that starts with it, or None after writing into `x`.
+    `x` is in `layout`, and float32 unless `fn` refuses that; `positions` are integers `(s,)`, or `(b, s)` if `fn`
+    needs that. Both are NumPy, PyTorch or JAX arrays, whichever `fn` takes. To probe another dtype or device, move
+    them inside `fn`. It may return the result, a tuple that starts with it, or None after writing into `x`.
 
     Positions go up to 2**20 and below zero, so `fn` must raise, not crash, outside any table that it holds.
     """

@@ -30,8 +30,7 @@ class Dial:
         return self._read(self.subject.run(self._vector(), start))
 
     def at(self, *positions: float) -> Turns:
-        given = np.array(positions)
-        return self._read(self.subject.at(self._vector(), given.astype(np.float32) if given.dtype == float else given))
+        return self._read(self.subject.at(self._vector(), np.array(positions)))
 
     def _vector(self) -> Floats:
         return np.isin(np.arange(self.subject.head_dim), self.pairs.inputs[:, 0]).astype(np.float64)

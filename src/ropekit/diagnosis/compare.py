@@ -141,8 +141,10 @@ def _frequencies(angles: Angles, ladder: Ladder | None, expected: Rope) -> Itera
         yield f"Every pair turns {_ratio(1 / factor)}: check the linear scaling's factor, and that this layer has one."
     elif ladder and ladder.base > 1 and close(base=ladder.base):
         yield _base(ladder.base, expected)
-    elif ladder and close(base=ladder.base, scaling=None):
+    elif ladder and ladder.base > 1 and close(base=ladder.base, scaling=None):
         yield from (_base(ladder.base, expected), missing)
+    elif close(base=1 / expected.base, scaling=None):
+        yield "Its exponent lacks the minus: use base ** (-2i / rotary_dim)."
     elif not len(_off(angles, wanted[::-1], dtype)):
         yield "Its frequencies run from slow to fast: reverse them."
     elif expected.axes and close(axes=None):

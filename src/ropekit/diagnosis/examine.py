@@ -47,6 +47,7 @@ def _probe(subject: Subject, expected: Rope | None, found: Findings) -> dict[str
 
     # Near calls come first, since a far one may change a function that keeps state.
     habits.check_shapes(subject, pairs, found)
+    habits.check_rows_of_positions(subject, pairs, found)
     dial = Dial(subject, pairs)
     if not subject.counts:
         habits.check_odd_positions(dial, measure({0: dial.run(0)}), found)
@@ -62,13 +63,16 @@ def _probe(subject: Subject, expected: Rope | None, found: Findings) -> dict[str
     elif ladder and ladder.dtype:
         found.problems.append(compare.rounded(ladder.dtype))
     if angles.offset is None:
-        found.problems.append("It turns pairs at position 0, by angles that no offset explains: check cos and sin.")
+        found.problems.append(
+            "It turns pairs at position 0, and not by an offset: is cos swapped with sin, or negated?"
+        )
     found.notes += _notes(pairs, angles, ladder, short)
 
     reach = _reach(dial, runs, angles, ladder, expected)
     if (failure := reach.first_failure()) is not None:
         fixed = expected is not None and expected.for_length(failure + 1) == short
         failure = reach.explain(failure, found, fixed=fixed)
+    habits.check_half_precision(dial, angles, found)
     signs = set(np.sign(angles.frequencies[np.abs(angles.frequencies) > angles.blur]))
     return {
         "pairing": pairing,

@@ -1,13 +1,14 @@
-"""Calls of other shapes, and other kinds of positions: the paths that a first test leaves out."""
+"""Calls of other shapes, and other positions and dtypes: the paths that a first test leaves out."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from .angles import Angles, Dial
 from .pairs import COARSE, Pairs, agrees
 from .report import Findings
-from .subject import RUN, Refused, Subject
+from .subject import DTYPES, RUN, Refused, Subject, swapped
 
 
 def check_shapes(subject: Subject, pairs: Pairs, found: Findings) -> None:
@@ -43,6 +44,21 @@ def check_shapes(subject: Subject, pairs: Pairs, found: Findings) -> None:
         )
 
 
+def check_rows_of_positions(subject: Subject, pairs: Pairs, found: Findings) -> None:
+    """Code for `(b, s)` positions and the other layout can broadcast rightly by chance when they are `(s,)`."""
+
+    def right(layout: str) -> bool:
+        x = subject.noise(1, 1, RUN)
+        with suppress(Refused):
+            return agrees(replace(subject, layout=layout, by_row=True)(x, np.arange(RUN)), pairs.matrices, x)
+        return False
+
+    if {"b", "h"} <= set(subject.layout) and right(swapped(subject.layout)) and not right(subject.layout):
+        found.notes.append(
+            f"It is right only for positions (s,). Given (b, s), it takes x to be {swapped(subject.layout)!r}."
+        )
+
+
 def check_odd_positions(dial: Dial, angles: Angles, found: Findings) -> None:
     """Few models need these, so a wrong result is a note, and an error is no fault at all."""
     for kind, start in (("Negative", -3), ("Fractional", 0.5)):
@@ -51,3 +67,18 @@ def check_odd_positions(dial: Dial, angles: Angles, found: Findings) -> None:
             wanted = dial.run(0)[0] * np.exp(1j * np.outer(positions, angles.frequencies))
             if not np.abs(dial.at(*positions) - wanted).max() <= COARSE * angles.magnitude:
                 found.notes.append(f"{kind} positions give a wrong result, with no error.")
+
+
+def check_half_precision(dial: Dial, angles: Angles, found: Findings) -> None:
+    """Angles that take the dtype of `x` are right in float32. It is a note, since the user may need no other."""
+    dtype = DTYPES[dial.subject.library][1]
+    half = replace(dial, subject=replace(dial.subject, dtype=dtype))
+    with suppress(Refused):
+        for start in (30, 300, 3000):
+            wanted = dial.run(start)
+            if not np.abs(half.run(start) - wanted).max() <= COARSE * angles.magnitude:
+                found.notes.append(
+                    f"With x in {dtype} it is wrong by position {start + RUN - 1}: compute the angles in float32, "
+                    "whatever the dtype of x. Cast x inside fn to probe that case."
+                )
+                return

@@ -57,5 +57,7 @@ class Diagnosis:
             "base": None if self.base is None else f"{self.base:.10g}",
             "magnitude": f"{self.magnitude:.7g}",
             "offset": None if self.offset is None else f"{self.offset:g}",
-            "precision": "held" if self.fails_from is None else f"fails from position {self.fails_from}",
+            "precision": "held as far as probed"
+            if self.fails_from is None
+            else f"fails from position {self.fails_from}",
         }

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ RUN = 4
 
 _LONGEST_INPUT = 2**13
 
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
-    "numpy": lambda array: array,
-    "torch": lambda array: sys.modules["torch"].tensor(array),
-    "jax": lambda array: sys.modules["jax"].numpy.asarray(array),
+DTYPES = {
+    "numpy": ("float32", "float16", "float64"),
+    "torch": ("float32", "bfloat16", "float16", "float64"),
+    "jax": ("float32", "bfloat16", "float16"),
 }
+"""What `x` may be, in the order of trial. Each library's usual half precision comes second."""
 
 
 class Refused(Exception):
@@ -35,6 +37,7 @@ class Subject:
     head_dim: int
     layout: str
     library: str
+    dtype: str
     by_row: bool
     """It takes positions `(b, s)`, not `(s,)`."""
     counts: bool = False
@@ -52,11 +55,11 @@ class Subject:
         shape = moved.shape[-len(self.layout) :]
         if self.by_row:
             positions = np.broadcast_to(positions, (len(x), x.shape[2]))
-        convert = _CONVERTERS[self.library]
-        given = convert(moved.reshape(shape).astype(np.float32, order="C"))
+        given = self._array(moved.reshape(shape), self.dtype)
+        places = self._array(positions, "float32" if positions.dtype == float else None)
         try:
             with np.errstate(all="ignore"):
-                out = self.fn(given, convert(positions.copy()))
+                out = self.fn(given, places)
             out = given if out is None else out[0] if isinstance(out, tuple | list) else out
             values = np.array(out.detach().cpu().double().numpy() if hasattr(out, "detach") else out, np.float64)
         except Exception as error:
@@ -75,6 +78,11 @@ class Subject:
             raise Refused("no longer input was tried")
         return self.at(vector, np.arange(0 if self.counts else start, start + RUN))[-RUN:]
 
+    def _array(self, values: NDArray[Any], dtype: str | None) -> Any:
+        """Always a copy, since the function may write into it."""
+        module = sys.modules["jax.numpy" if self.library == "jax" else self.library]
+        return module.asarray(values.copy(), dtype=dtype and getattr(module, dtype))
+
     def noise(self, *shape: int) -> Floats:
         """The same random features each time, which every float dtype holds exactly."""
         return np.random.default_rng(0).integers(16, 65, (*shape, self.head_dim)) / 64
@@ -90,31 +98,34 @@ def connect(fn: Callable[[Any, Any], Any], head_dim: int, layout: str) -> Subjec
                 warnings.simplefilter("ignore")  # those of the wrong kind of array would only mislead
                 out, native = subject.answer(np.tile(subject.noise(), (1, 1, RUN, 1)), np.arange(RUN))
         except Refused as refusal:
-            if subject.layout == layout:
+            if (subject.layout, subject.dtype) == (layout, "float32"):
                 positions = (1, RUN) if subject.by_row else (RUN,)
                 refusals[f"{subject.library} arrays, positions {positions}"] = refusal
             continue
-        flaws = (bool((out == out[:, :, :1]).all()), subject.layout != layout, not native)
+        flaws = (bool((out == out[:, :, :1]).all()), subject.layout != layout, subject.dtype != "float32", not native)
         working.append((flaws, subject))
         if not any(flaws):
             break
     if not working:
         tried = "".join(f"\n  {way}: {refusal}" for way, refusal in refusals.items())
         raise ValueError(
-            f"fn(x, positions) must return an array like x, which is float32 with layout {layout!r}, one batch row, "
+            f"fn(x, positions) must return an array like x, which has layout {layout!r}, one batch row, "
             f"one head, {RUN} tokens and {head_dim} features. Cast or reshape inside fn if it needs more. Tried:{tried}"
         ) from [*refusals.values()][-1].__cause__
     subject = min(working, key=lambda entry: entry[0])[1]
     return replace(subject, counts=_ignores_positions(subject))
 
 
+def swapped(layout: str) -> str:
+    return layout.translate(str.maketrans("hs", "sh"))
+
+
 def _ways(fn: Callable[[Any, Any], Any], head_dim: int, layout: str) -> Iterator[Subject]:
-    swapped = [layout.translate(str.maketrans("hs", "sh"))] if "h" in layout else []
-    for order in (layout, *swapped):
+    for order in (layout, swapped(layout)) if "h" in layout else (layout,):
         # A function cannot be written for a library that nobody has imported.
-        for library in filter(sys.modules.get, _CONVERTERS):
-            for by_row in (False, True):
-                yield Subject(fn, head_dim, order, library, by_row)
+        for library in filter(sys.modules.get, DTYPES):
+            for dtype, by_row in product(DTYPES[library], (False, True)):
+                yield Subject(fn, head_dim, order, library, dtype, by_row)
 
 
 def _ignores_positions(subject: Subject) -> bool:
