@@ -1,0 +1,110 @@
+"""`ropekit show`: the facts of each kind of layer, as data and as text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from ..plan import POSITION_LIMIT
+from ..rope import Rope
+from . import words
+from .model import Kind, Model, depends_on_length, wavelengths, width
+from .terminal import plain
+
+_LAST_POSITIONS = 1024
+
+
+def facts(model: Model, length: int | None) -> dict[str, Any]:
+    """What `--json` prints."""
+    description = model.description
+    return {
+        "source": model.source,
+        "family": description.family,
+        "trained_length": description.trained_length,
+        "max_length": description.max_length,
+        "permuted": description.permuted,
+        "kinds": [_kind_facts(model, kind, length) for kind in model.kinds()],
+    }
+
+
+def _kind_facts(model: Model, kind: Kind, length: int | None) -> dict[str, Any]:
+    rope, fixed = kind.rope, kind.rope.for_length(length or 1)
+    waves = wavelengths(fixed)
+    finite = waves[np.isfinite(waves)].tolist()
+    return {
+        "kind": kind.name,
+        "layers": kind.layers if model.description.counted else None,
+        "head_dim": rope.head_dim,
+        "pairing": rope.pairing,
+        "rotary_start": rope.rotary_start,
+        "rotary_dim": width(rope),
+        "base": rope.base,
+        "scaling": rope.scaling and repr(rope.scaling),
+        "axes": rope.axes and repr(rope.axes),
+        "attention_factor": fixed.attention_factor,
+        "softmax_factor": fixed.softmax_factor,
+        "shortest_wavelength": min(finite, default=None),
+        "longest_wavelength": max(finite, default=None),
+        "slow_pairs": _slow_pairs(fixed, model.description.trained_length),
+        "float32_error": _float32_error(fixed, length) if length else None,
+        "rope": repr(rope),
+    }
+
+
+def _slow_pairs(rope: Rope, trained_length: int | None) -> int | None:
+    return sum(wave > trained_length for wave in wavelengths(rope).tolist()) if trained_length else None
+
+
+def _float32_error(rope: Rope, length: int) -> float:
+    """The most radians by which `float32(position) * float32(frequency)` is off, over the last positions."""
+    length = min(length, POSITION_LIMIT)
+    positions, frequencies = np.arange(max(length - _LAST_POSITIONS, 0), length), rope.frequencies()
+    with np.errstate(all="ignore"):
+        rounded = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))
+        # No angle can be off by more than half a turn, even one that overflows.
+        return float(np.fmin(np.abs(rounded - np.outer(positions, frequencies)), np.pi).max(initial=0.0))
+
+
+def lines(model: Model, length: int | None) -> Iterator[Text]:
+    description = model.description
+    trained, longest = (f"{n:,}" if n else "not stated" for n in (description.trained_length, description.max_length))
+    yield Text(plain(model.source), "bold")
+    yield _row("family", description.family or "not stated")
+    yield _row("trained length", trained)
+    yield _row("maximum length", longest)
+    for kind in model.kinds():
+        yield Text()
+        yield Text(plain(f"{kind.name}: {words.layers(kind.layers) if description.counted else 'all layers'}"), "bold")
+        rows = _rows(model, kind, length) if width(kind.rope) else [("rotated", "nothing: no RoPE")]
+        yield from (_row(*row) for row in (*rows, ("rope", repr(kind.rope))))
+
+
+def _row(name: str, value: str) -> Text:
+    return Text.assemble((f"  {name:<18}", "cyan"), plain(value))
+
+
+def _rows(model: Model, kind: Kind, length: int | None) -> Iterator[tuple[str, str]]:
+    rope, known = kind.rope, _kind_facts(model, kind, length)
+    permuted = " (the converter permuted the q and k weights)" if model.description.permuted else ""
+    yield "pairing", rope.pairing + permuted
+    yield "rotated", f"{words.rotated(rope)}, in {width(rope) // 2} pairs"
+    yield "base", f"{rope.base:,.10g}"
+    yield "scaling", words.brief(rope.scaling)
+    if depends_on_length(rope):
+        yield "", f"depends on the length; the figures below are for {length or 1:,} tokens (see --length)"
+    if rope.axes:
+        yield "axes", words.brief(rope.axes)
+    yield "attention factor", f"{known['attention_factor']:.7g}"
+    yield "softmax factor", f"{known['softmax_factor']:.7g}"
+    if shortest := known["shortest_wavelength"]:
+        yield "wavelengths", f"{words.amount(shortest)} to {words.amount(known['longest_wavelength'])} positions"
+    if (slow := known["slow_pairs"]) is not None:
+        unscaled = _slow_pairs(replace(rope, scaling=None), model.description.trained_length)
+        aside = f" ({unscaled} unscaled)" if unscaled != slow else ""
+        yield "slow pairs", f"{slow} of {width(rope) // 2} never complete a turn in the trained length{aside}"
+    if length:
+        yield "float32 angles", f"off by up to {known['float32_error']:.2g} radians at {length:,} tokens"
+    else:
+        yield "float32 angles", "give --length to see their error"

@@ -1,0 +1,88 @@
+"""The command as a whole: its errors, its imports and its documented examples."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.running import LLAMA, folder, refusal, run
+from tests.configs.gguf_files import write
+
+PAGE = Path(__file__).parents[2] / "docs" / "command.md"
+
+
+def process(*arguments, before="pass", after="pass", **environment):
+    """`python -m ropekit` in a new process, between two statements."""
+    code = f"import runpy, sys; {before}\ntry: runpy.run_module('ropekit', run_name='__main__')\nfinally: {after}"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("absent.json", None, "No such file"),
+        ("absent.gguf", None, "No such file"),
+        ("broken.json", '{"model_type": ', "line 1"),
+        ("list.json", "[]", "JSON object"),
+        ("base.json", json.dumps(LLAMA | {"rope_theta": "high"}), "rope_theta"),
+        ("scaling.json", json.dumps(LLAMA | {"rope_scaling": {"rope_type": "novel"}}), "novel"),
+        ("fake.gguf", "not a model at all, only some text", "GGUF"),
+    ],
+)
+def test_a_bad_source_gives_one_line_with_its_name_and_the_cause(tmp_path, name, content, words):
+    source = tmp_path / name
+    if content is not None:
+        source.write_text(content)
+    for arguments in (["show", source], ["show", source, "--json"], ["diff", folder(tmp_path), source]):
+        line = refusal(*arguments)
+        assert name in line
+        assert words in line
+
+
+def test_show_prints_clean_json_and_loads_nothing_heavy(tmp_path):
+    heavy = "print({'torch', 'numba', 'jax', 'transformers', 'matplotlib'} & set(sys.modules), file=sys.stderr)"
+    for source in (folder(tmp_path), write(tmp_path)):
+        done = process("show", source, "--json", after=heavy, FORCE_COLOR="1", COLUMNS="20")
+        assert (done.returncode, done.stderr) == (0, "set()\n")
+        assert json.loads(done.stdout)["family"] == "llama"
+
+
+def test_a_name_that_the_terminal_cannot_spell_is_escaped(tmp_path):
+    done = process("show", folder(tmp_path, "模型"), PYTHONIOENCODING="ascii")
+    assert (done.returncode, r"\u6a21\u578b" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"), [("typer", "cli"), ("rich", "cli"), ("matplotlib", "cli"), ("gguf", "gguf")]
+)
+def test_a_missing_extra_is_named_with_its_install_command(tmp_path, module, extra):
+    done = process("plot", write(tmp_path), "-o", tmp_path / "a.png", before=f"sys.modules[{module!r}] = None")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f'pip install ".[{extra}]"' in done.stderr
+
+
+@pytest.mark.parametrize("command", [[], ["show"], ["plot"], ["diff"]])
+def test_the_example_in_each_help_runs(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(folder(tmp_path))
+    write(Path.cwd())
+    text = re.sub(r"\x1b\[[\d;]*m", "", run(*command, "--help").out)
+    example = shlex.split(re.search(r"Example: ropekit (.*)", text)[1])
+    assert example[: len(command)] == command
+    assert run(*example).status == 0
+
+
+def test_the_examples_in_the_docs_print_what_they_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = PAGE.read_text(encoding="utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    examples = re.findall(r"```console\n\$ ropekit (.*?)\n(.*?)```", page, re.DOTALL)
+    assert [line.split()[0] for line, _ in examples] == ["show", "plot", "diff"]
+    for line, printed in examples:
+        assert run(*shlex.split(line))[1:] == (printed, "")
+    assert Path("wavelengths.png").exists()
