@@ -72,7 +72,17 @@ _GEMMA4 = _two_bases(
 )
 _MODERNBERT = _half(global_attn_every_n_layers=3, num_hidden_layers=22).but(
     kinds=(every("global_attn_every_n_layers", at=0),),
-    by_kind={FULL: Kind(160000.0, "global_rope_theta"), SLIDING: Kind(1e4, "local_rope_theta")},
+    by_kind={
+        FULL: Kind(160000.0, "global_rope_theta"),
+        SLIDING: Kind(1e4, "local_rope_theta", if_null="global_rope_theta"),
+    },
+    guards=(
+        Guard(
+            "rope_parameters",
+            lambda raw: not (isinstance(raw, dict) and "rope_theta" in raw),
+            "but this family has two bases. State rope_parameters for each layer type instead",
+        ),
+    ),
 )
 _GPT_OSS = _half(150000.0, head=64).but(parameters=_yarn(32, 4096, truncate=False))
 _QWEN3_NEXT = _half(head=256, fraction=0.25, full_attention_interval=4).but(
@@ -88,6 +98,7 @@ FAMILIES: dict[str, Family] = _rows(
     # The whole head turns, in every layer.
     (
         """arcee aria_text chameleon deepseek_ocr2_text diffllama doge dots1 esmc eurobert falcon_h1
+        gradium_phonon_tts pocket_tts
         granite4_vision_text granite_docling_text granitemoe granitemoeshared hunyuan_v1_dense hunyuan_v1_moe
         hyperclovax idefics internlm2 jais2 kyutai_speech_to_text ministral moshi olmo olmo2 olmoe qwen2_moe qwen3_moe
         starcoder2 unlimited_ocr_text voxtral_realtime_text""",
@@ -97,7 +108,13 @@ FAMILIES: dict[str, Family] = _rows(
     ("mistral", _half(num_hidden_layers=32).but(sizes=(4096, 32, 131072))),
     ("qwen2", _half(num_hidden_layers=32).but(sizes=(4096, 32, 32768))),
     ("qwen3", _half(head=128, num_hidden_layers=32)),
-    ("dia_decoder dia_encoder hrm_text molmo2_text seed_oss", _half(head=128)),
+    (
+        """cohere_asr_v2_decoder dia_decoder dia_encoder hrm_text internlm3 iquestcoder molmo2_text
+        qwen3_omni_moe_talker_code_predictor seed_oss""",
+        _half(head=128),
+    ),
+    ("param2moe", _half(5e5, head=64)),
+    ("sarvam_moe", _half(8e6, head=64)),
     ("gemma", _half(head=256, num_hidden_layers=28)),
     ("gemma2 t5_gemma_module vaultgemma", _half(head=256, num_hidden_layers=26).but(kinds=(every(2),))),
     ("bitnet csm csm_depth_decoder_model evolla flex_olmo", _half(5e5)),
@@ -114,7 +131,7 @@ FAMILIES: dict[str, Family] = _rows(
     ("helium", _adjacent(1e5, head=128)),
     ("nanochat", _half().but(reverse=True)),
     # Other names for keys.
-    ("exaone", _half().but(names={"num_hidden_layers": ("num_layers", "num_hidden_layers")})),
+    ("exaone", _half(5e5).but(names={"num_hidden_layers": ("num_layers", "num_hidden_layers")})),
     ("jetmoe", _half(head=128).but(names={"head_dim": ("kv_channels", "head_dim")})),
     (
         "dbrx",
@@ -187,7 +204,7 @@ FAMILIES: dict[str, Family] = _rows(
         ),
     ),
     # Latent attention.
-    ("axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 youtu", _latent()),
+    ("axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 sarvam_mla youtu", _latent()),
     ("axk2", _latent(head=32)),
     ("minicpm3", _latent(head=32).but(pairing="half")),
     ("mistral4", _latent().but(parameters=_yarn(128, 8192, mscale=1, mscale_all_dim=1))),
@@ -308,7 +325,7 @@ FAMILIES: dict[str, Family] = _rows(
     ),
     ("modernbert modernbert-decoder", _MODERNBERT),
     ("olmo3", _half(5e5, num_hidden_layers=32).but(kinds=(every(4),), by_kind={SLIDING: Kind(scaled=False)})),
-    ("dory", _two_bases(1e7, 1e4, _half(head=256), every(4))),
+    ("dory", _two_bases(1e7, 1e4, _half(head=256), every(4)).but(mlp_blocks=True)),
     ("laguna", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL), parameters=_HALF_TURNS)),
     ("mellum", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL))),
     (
@@ -325,7 +342,7 @@ FAMILIES: dict[str, Family] = _rows(
         "mimo_v2_flash",
         _half(5e6, head=192, fraction=0.334).but(
             kinds=(coded("hybrid_layer_pattern", {0: FULL, 1: SLIDING}), every(6, also=(0,))),
-            by_kind={SLIDING: Kind(1e4, "swa_rope_theta")},
+            by_kind={SLIDING: Kind(1e4, "swa_rope_theta", head=("swa_head_dim", None))},
         ),
     ),
     (
@@ -333,6 +350,10 @@ FAMILIES: dict[str, Family] = _rows(
         _half(head=128).but(
             by_kind={SLIDING: Kind(scaled=False)},
             lists={"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factors"},
+            guards=(
+                _unless("use_rope_layers", "which transformers ignores. State it as no_rope_layers instead"),
+                Guard("yarn_only_types", lambda raw: raw in (None, [FULL]), "so state rope_parameters by layer type"),
+            ),
         ),
     ),
     (
@@ -361,6 +382,7 @@ FAMILIES: dict[str, Family] = _rows(
     ("qwen3_vl_text", _interleaved(_half(5e5, head=128), 24, 20, 20)),
     ("qwen3_vl_moe_text", _interleaved(_half(5e5), 24, 20, 20)),
     ("qwen3_omni_moe_text", _interleaved(_half(1e6), 24, 20, 20)),
+    ("qwen3_omni_moe_talker_text", _interleaved(_half(), 24, 20, 20)),
     ("cosmos3_edge_text", _interleaved(_half(1e8, head=128), 24, 20, 20)),
     ("cohere_compass_text", _interleaved(_half(None), 24, 20, 20)),
     ("qwen3_5_moe_text qwen3_5_text", _interleaved(_QWEN3_NEXT, 11, 11, 10)),
@@ -393,7 +415,7 @@ FAMILIES: dict[str, Family] = _rows(
     # Refused.
     (
         """albert bart bert bloom deberta deberta-v2 distilbert electra glm5_next_text gpt2 gpt_bigcode gpt_neo
-        inkling2_text jamba mamba mamba2 mpt nemotron_h opt roberta t5 zamba""",
+        inkling2_text jamba kimi_linear mamba mamba2 mpt nemotron_h opt roberta t5 zamba""",
         Family(refusal="which has no RoPE, whatever keys its config holds"),
     ),
     ("blt", Family(refusal="whose parts differ. Pass its encoder_config, global_config or decoder_config")),

@@ -33,12 +33,14 @@ class Kind:
     """Their default base."""
     base_key: str | None = None
     """The older key that states their base, in place of `rope_theta`."""
+    if_null: str | None = None
+    """The key that states their base if `base_key` is null."""
     scaled: bool = True
     """Whether a scaling that is stated for the whole model reaches them."""
     label: str | None = None
     """Their entry in `rope_parameters`, if that is not named after the kind."""
-    head: tuple[str, int] | None = None
-    """The key and the default of their head's size, for a config without `per_layer_config`."""
+    head: tuple[str, int | None] | None = None
+    """The key and default of their head's size, unless there is a `per_layer_config`. None: as the other layers'."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parameters: Mapping[str, Any] | None = field(default_factory=dict)
     """Their `rope_parameters` if the config has none for them. None: they then have no RoPE."""
@@ -79,6 +81,8 @@ class Family:
     """For a setting, a key that may list its value for each layer."""
     attentions: int = 1
     """How many attention layers each counted layer holds."""
+    mlp_blocks: bool = False
+    """`layer_types` may list each layer's MLP as an entry of its own."""
     guards: tuple[Guard, ...] = ()
     refusal: str | None = None
     """Why no config of this family can be read."""

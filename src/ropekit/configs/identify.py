@@ -15,6 +15,8 @@ MAX_DEPTH = 8
 _TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config", "decoder_config", "decoder")
 _SIZE_KEYS = ("hidden_size", "num_attention_heads", "max_position_embeddings")
 _POSITION_KEY = re.compile(r"(?<![a-z])(m?rope|rotary|alibi|xpos)|ntk")
+_SWITCHES = ("rotary", "use_rope")
+"""These are harmless if true; other unknown keys are harmless if false."""
 _READ_IN_ANY_FAMILY = {
     *NAMES["rope_theta"],
     *NAMES["partial_rotary_factor"],
@@ -59,11 +61,13 @@ def _descend(config: Keys) -> tuple[str, Keys]:
         model_type = value.name() if (value := config.get("model_type")) else ""
         if (row := _row(outer)) and not _row(model_type) and model_type in ("", f"{outer}_text"):
             model_type = row
-        keys = _TEXT_KEYS[:1] if model_type in FAMILIES else _TEXT_KEYS
+        # A text model may hold other models' configs too, such as an audio decoder's.
+        is_text = model_type in FAMILIES or any(_POSITION_KEY.search(key) for key in config)
+        keys = _TEXT_KEYS[:1] if is_text else _TEXT_KEYS
         key = next((key for key in keys if isinstance(config.raw.get(key), Mapping)), None)
         if key is None:
             if value := config.get("text_config"):
-                value.keys()
+                raise value.error(", but must be an object, {...}")
             return model_type, config
         inner = config.need(key).keys()
         _check_scaling_is_inside(config, inner)
@@ -95,7 +99,7 @@ def _unknown(model_type: str, config: Keys, pairing_given: bool) -> Family:
     family = UNKNOWN_BY_KEY[marker] if marker else UNKNOWN
     read = {*_READ_IN_ANY_FAMILY, marker, *(kind.base_key for kind in family.by_kind.values())}
     for key in position_keys:
-        if key not in read and (value := config.get(key)) and value.raw is not False:
+        if key not in read and (value := config.get(key)) and value.raw is not (key in _SWITCHES):
             raise value.error(
                 ", and only the model's code knows what that means. Remove it and pass what it implies, such as base="
             )

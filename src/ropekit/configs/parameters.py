@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from .description import ConfigError
 from .family import Family, Kind
 from .keys import Keys, Value
 
@@ -12,7 +13,7 @@ TRAINED_LENGTH = "original_max_position_embeddings"
 MAX_LENGTH = "max_position_embeddings"
 
 _TYPE_KEYS = ("rope_type", "type")
-_OLDER_TYPES = {"su": "longrope", "mrope": "default"}
+_OLDER_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 _AT_THE_TOP = (BASE, FRACTION, TRAINED_LENGTH, MAX_LENGTH)
 _BESIDE_SCALING = (BASE, FRACTION, "mrope_section", "mrope_interleaved", "interleaved")
 # `llama_4_scaling_beta` scales queries outside RoPE, and `finetuned` matters only to the dynamic form of YaRN.
@@ -24,6 +25,8 @@ class Parameters:
     """Looks a name up in the stated sections, then at the config's top, then among the family's defaults."""
 
     config: Keys
+    own: Keys
+    """The layer's entries in the config's lists, which win over all else."""
     sections: list[Keys]
     """The winner first."""
     assumed: Keys
@@ -34,7 +37,7 @@ class Parameters:
 
     def inner(self, name: str) -> Value | None:
         self.read.add(name)
-        return next((value for section in self.sections if (value := section.get(name))), None)
+        return next((value for section in (self.own, *self.sections) if (value := section.get(name))), None)
 
     def stated(self, name: str) -> Value | None:
         return self.inner(name) or (self.config.stated(name) if name in _AT_THE_TOP else None)
@@ -59,7 +62,9 @@ class Parameters:
                     )
 
 
-def gather(config: Keys, family: Family, name: str, kind: Kind, scaled: bool) -> Parameters | None:
+def gather(
+    config: Keys, family: Family, name: str, kind: Kind, scaled: bool, own: Mapping[str, float]
+) -> Parameters | None:
     """The parameters of a layer whose kind is `name`, or None if it has no RoPE."""
     label = kind.label or name
     sections: list[Keys] = []
@@ -67,10 +72,11 @@ def gather(config: Keys, family: Family, name: str, kind: Kind, scaled: bool) ->
     for key in ("rope_parameters", "rope_scaling"):
         if not (value := config.stated(key)) or not (section := value.keys()).raw:
             continue
-        if not _is_keyed(section):
+        if not _is_keyed(section, label):
             if family.keyed and not keyed:
                 raise _not_keyed(value)
-            sections.append(section if kind.scaled else _unscaled(section, kind))
+            section = section if kind.scaled else _unscaled(section)
+            sections.append(_without(section, BASE) if kind.base_key else section)
         elif not keyed:
             if section.is_null(label):
                 return None
@@ -86,19 +92,19 @@ def gather(config: Keys, family: Family, name: str, kind: Kind, scaled: bool) ->
             return None
     assumed = Keys(config.origin, {} if sections else kind.parameters or family.parameters, "the family's default ")
     if not scaled:
-        sections = [_unscaled(section, Kind()) for section in sections]
+        sections = [_unscaled(section) for section in sections]
     types = [_type(section, family) for section in (*sections, assumed)]
     rope_type, type_value = next((found for found in types if found), ("default", None))
     # An older section fills the newer one's gaps, unless it describes another scaling.
     sections = [
-        _unscaled(section, Kind()) if found and found[0] != rope_type else section
+        _unscaled(section) if found and found[0] != rope_type else section
         for section, found in zip(sections, types, strict=False)
     ]
-    return Parameters(config, sections, assumed, rope_type, type_value)
+    return Parameters(config, Keys(config.origin, own, config.path), sections, assumed, rope_type, type_value)
 
 
-def _is_keyed(section: Keys) -> bool:
-    return any(isinstance(raw, Mapping) or str(key).endswith("_attention") for key, raw in section.raw.items())
+def _is_keyed(section: Keys, label: str) -> bool:
+    return label in section.raw or any(str(key).endswith("_attention") for key in section.raw)
 
 
 def _shared(section: Keys) -> Keys:
@@ -106,12 +112,15 @@ def _shared(section: Keys) -> Keys:
     return replace(section, raw={key: raw for key, raw in section.raw.items() if not isinstance(raw, Mapping)})
 
 
-def _unscaled(section: Keys, kind: Kind) -> Keys:
-    kept = (key for key in _BESIDE_SCALING if key != BASE or not kind.base_key)
-    return replace(section, raw={key: section.raw[key] for key in kept if key in section.raw})
+def _unscaled(section: Keys) -> Keys:
+    return replace(section, raw={key: section.raw[key] for key in _BESIDE_SCALING if key in section.raw})
 
 
-def _not_keyed(value: Value) -> Exception:
+def _without(section: Keys, name: str) -> Keys:
+    return replace(section, raw={key: raw for key, raw in section.raw.items() if key != name})
+
+
+def _not_keyed(value: Value) -> ConfigError:
     return value.error(", but this family's layers differ. State rope_parameters for each layer type instead")
 
 

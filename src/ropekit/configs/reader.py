@@ -19,7 +19,7 @@ from .patterns import FULL
 from .scalings import read_fraction, read_scaling
 
 MAX_HEAD_DIM = 65_536
-MAX_VARIANTS = 128
+MAX_VARIANTS = 64
 
 Overrides = Mapping[str, Any]
 
@@ -31,7 +31,7 @@ class _Variant(NamedTuple):
     turns: bool
     scaled: bool
     own_keys: dict[str, Any]
-    own_values: dict[str, Any]
+    own_values: dict[str, float]
 
 
 def read(source: Keys, overrides: Overrides) -> Description:
@@ -48,15 +48,15 @@ def read(source: Keys, overrides: Overrides) -> Description:
     distinct: list[Layer] = []
     found = []
     for i, kind in enumerate(kinds):
-        raws = {name: values[i].raw for name, values in own_values.items()}
-        variant = _Variant(kind, turns[i] and kind not in layers.WITHOUT_ROPE, i in scaled, own_keys[i], raws)
+        raws = {name: values[i] for name, values in own_values.items()}
+        variant = _Variant(kind, turns[i], i in scaled, own_keys[i], raws)
         if variant not in variants:
             if len(variants) == MAX_VARIANTS:
                 raise ConfigError(f"{config.origin}: its layers are of more than {MAX_VARIANTS} different forms")
             variants.append(variant)
             distinct.append(_layer(config, family, variant, overrides))
         found.append(distinct[variants.index(variant)])
-    if all(layer.rotary_dim == 0 for layer in distinct):
+    if "rotary_dim" not in overrides and all(layer.rotary_dim == 0 for layer in distinct):
         raise ConfigError(f"{config.origin}: the model has no RoPE in any layer (model_type is {model_type!r})")
 
     longest = value.integer() if (value := config.get(MAX_LENGTH)) else None
@@ -75,16 +75,16 @@ def _layer(config: Keys, family: Family, variant: _Variant, overrides: Overrides
     kind = family.by_kind.get(variant.kind, Kind())
     config = _seen_by(config, kind, variant.own_keys)
     head_dim = _head_dim(config, family, overrides)
-    parameters = gather(config, family, variant.kind, kind, variant.scaled) if variant.turns else None
-    if parameters is None:
-        return Layer(head_dim, rotary_dim=0)
-    if variant.own_values:
-        parameters.sections.insert(0, Keys(config.origin, variant.own_values, f"{config.path}a layer's own "))
-    width = _width(parameters, family, head_dim, overrides)
-    if width == 0:
-        return Layer(head_dim, rotary_dim=0)
+    identity = Layer(head_dim, rotary_dim=0)
+    if variant.kind in layers.WITHOUT_ROPE or not (variant.turns or family.softmax):
+        return identity
+    parameters = gather(config, family, variant.kind, kind, variant.scaled, variant.own_values)
+    if parameters is None or not (width := _width(parameters, family, head_dim, overrides)):
+        return identity
     base = positive("base", overrides["base"]) if "base" in overrides else _base(parameters, family)
     scaling = None if "scaling" in overrides else read_scaling(parameters, family, width // 2)
+    if not variant.turns:  # latent attention scales its softmax in these layers too
+        return replace(identity, scaling=scaling) if scaling and scaling.softmax_factor != 1 else identity
     if isinstance(scaling, Yarn) and base <= 1 and "base" not in overrides:
         raise parameters.need(BASE).error(", but YaRN needs a base above 1")
     if family.reverse:
@@ -105,10 +105,10 @@ def _seen_by(config: Keys, kind: Kind, own_keys: Mapping[str, Any]) -> Keys:
     """The config with one layer's own keys, names and defaults."""
     names, defaults = dict(config.names), {**config.defaults, **kind.defaults}
     if kind.base_key:
-        names[BASE] = (kind.base_key,)
+        names[BASE] = (kind.if_null if kind.if_null and config.is_null(kind.base_key) else kind.base_key,)
     if kind.base:
         defaults[BASE] = kind.base
-    if kind.head and "per_layer_config" not in config.raw:
+    if kind.head and "per_layer_config" not in config.raw and (kind.head[1] or config.stated(kind.head[0])):
         names["head_dim"], defaults["head_dim"] = kind.head[:1], kind.head[1]
     return replace(config, raw={**config.raw, **own_keys} if own_keys else config.raw, names=names, defaults=defaults)
 
@@ -155,8 +155,10 @@ def _width(parameters: Parameters, family: Family, head_dim: int, overrides: Ove
 
 def _base(parameters: Parameters, family: Family) -> float:
     config = parameters.config
-    if not (base := parameters.get(BASE)):
-        raise config.missing(BASE, "The model may have no RoPE. If it has, add the key to the config or pass base=")
+    # Some configs switch RoPE off with a null base, so that is not given the family's default.
+    null = config.is_null(config.names[BASE][0]) or any(section.is_null(BASE) for section in parameters.sections)
+    if not (base := parameters.stated(BASE) if null else parameters.get(BASE)):
+        raise config.missing(BASE, "The model may have no RoPE. If it has, state its base in the config or pass base=")
     ratio = config.get(family.base_ratio_key) if family.base_ratio_key else None
     return base.number() * (ratio.number() if ratio else 1)
 
@@ -181,8 +183,10 @@ def _reversed(parameters: Parameters, scaling: Scaling | None, base: float, pair
 def _axes(parameters: Parameters, family: Family, pairs: int) -> Axes | None:
     if family.axes == "alternate":
         return Interleaved((pairs - pairs // 2, pairs // 2))
-    if family.axes == "text" or not (value := parameters.get("mrope_section")):
+    asked = parameters.type_value and parameters.type_value.name() == "mrope"
+    if family.axes == "text" or not (asked or parameters.get("mrope_section")):
         return None
+    value = parameters.need("mrope_section")
     counts = [item.integer(zero=True) for item in value.items(1, 16)]
     stated = parameters.get("mrope_interleaved") or parameters.get("interleaved")
     if stated.flag() if stated else family.axes == "interleaved":
