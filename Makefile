@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Keeps freed memory mapped, for every contender alike: page faults would swamp the large timings.
 MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_TOP_PAD_=100000000
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo bench test-gpu bench-gpu
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -24,3 +24,10 @@ demo: .venv/ready
 
 bench: .venv/ready
 	$(MALLOC) $(BIN)/python -m benchmarks.cpu $(ARGS)
+
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no CUDA or ROCm GPU.')"
+	PYTHONPATH=src $(PYTHON) -m pytest tests/kernels/test_gpu_device.py $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu

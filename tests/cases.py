@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from itertools import pairwise, permutations
 
-import ml_dtypes  # noqa: F401 (gives NumPy bfloat16)
 import numpy as np
 
 import ropekit
@@ -12,6 +11,11 @@ from ropekit import Rope
 from ropekit.axes import Axial, Interleaved, Sections
 from ropekit.scaling import Divisors, Frequencies, Llama3, Proportional, Yarn
 from tests import oracle
+
+try:
+    from ml_dtypes import bfloat16
+except ImportError:  # the GPU tests run with PyTorch alone, and then hold bfloat16 values as float32
+    bfloat16 = np.float32
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 LAYOUTS = tuple("".join(order) + "d" for letters in ("s", "bs", "hs", "bhs") for order in permutations(letters))
@@ -54,7 +58,10 @@ class Case:
             return [n + 3 if self.memory == "padded" else 2 * n if self.memory == "gapped" else n for n in shape]
 
         total = sum(math.prod(room(shape)) for shape in shapes) + guard * (len(shapes) + 1)
-        buffer = np.random.default_rng(total).standard_normal(total).astype(self.dtype)
+        buffer = np.random.default_rng(total).standard_normal(total)
+        if self.dtype == "bfloat16":
+            buffer = (np.float32(buffer).view(np.uint32) & 0xFFFF0000).view(np.float32)
+        buffer = buffer.astype(bfloat16 if self.dtype == "bfloat16" else self.dtype)
         views, at, head = [], guard, 0
         for shape, heads in zip(shapes, self.heads, strict=True):
             big = room(shape)
@@ -204,7 +211,9 @@ def _cases():
     yield Case("sections", Rope(128, axes=Sections((16, 24, 24))), {"coords": coords, "offset": 11})
     yield Case("interleaved", Rope(64, axes=Interleaved((11, 11, 10))), {"coords": coords[0]}, dtype="bfloat16")
     yield Case("axes on text", Rope(16, axes=Axial((2, 3, 3))), {"positions": fractions})
-    yield Case("NaN coordinate", Rope(8, axes=Sections((2, 2))), {"coords": np.array([[1, np.nan], [np.nan, 2], [3, 4]])})
+    yield Case(
+        "NaN coordinate", Rope(8, axes=Sections((2, 2))), {"coords": np.array([[1, np.nan], [np.nan, 2], [3, 4]])}
+    )
     yield Case("shift by a number", yarn, {"by": -256})
     yield Case("shift by a fraction", small, {"by": 2**24 + 0.5}, inplace=True)
     yield Case("shift each row", Rope(16, axes=Sections((2, 3, 3))), {"by": np.array([[4], [-9]])})
@@ -212,8 +221,10 @@ def _cases():
     for name, shape in (("token", (3, 19)), ("row", (2, 3, 19)), ("any row", (1, 3, 19)), ("head", (2, 3, 5, 19))):
         tables = dict(zip(("cos", "sin"), rng.standard_normal((2, *shape), np.float32), strict=True))
         yield Case(f"tables by {name}", Rope(40, rotary_start=2), tables, heads=(5, 5))
-        yield Case(f"tables by {name} float64", Rope(38, pairing="adjacent"), tables, "sbhd", heads=(5,), dtype="float64")
-    halves = dict(zip(("cos", "sin"), rng.standard_normal((2, 4, 3)).astype("bfloat16").swapaxes(1, 2), strict=True))
+        yield Case(
+            f"tables by {name} float64", Rope(38, pairing="adjacent"), tables, "sbhd", heads=(5,), dtype="float64"
+        )
+    halves = dict(zip(("cos", "sin"), rng.standard_normal((2, 4, 3)).astype("float16").swapaxes(1, 2), strict=True))
     yield Case("transposed half tables", small, halves, dtype="bfloat16", inplace=True)
     yield Case("no tokens", small, {"positions": np.zeros(0, int)}, length=0)
     yield Case("no rows", small, batch=0)

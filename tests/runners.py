@@ -6,6 +6,7 @@ import torch
 
 from ropekit.backends import launches
 from ropekit.backends.torch import direct
+from tests.cases import bfloat16
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
 
@@ -18,7 +19,9 @@ def tensor(array, device="cpu"):
 
 def numpy(t):
     t = t.detach().cpu()
-    return t.view(torch.int16).numpy().view("bfloat16") if t.dtype == torch.bfloat16 else t.numpy()
+    if t.dtype != torch.bfloat16:
+        return t.numpy()
+    return t.float().numpy() if bfloat16 is np.float32 else t.view(torch.int16).numpy().view(bfloat16)
 
 
 def arguments(case, convert):
@@ -36,9 +39,11 @@ def run_numpy(case):
 
 def run_torch(case, device="cpu", truncates=False, wrap=lambda apply: apply):
     buffer, views = case.inputs()
-    flat = tensor(buffer, device)
+    flat = tensor(buffer, device).to(getattr(torch, case.dtype))
     xs = [
-        flat.as_strided(v.shape, [s // v.itemsize for s in v.strides], (v.ctypes.data - buffer.ctypes.data) // v.itemsize)
+        flat.as_strided(
+            v.shape, [s // v.itemsize for s in v.strides], (v.ctypes.data - buffer.ctypes.data) // v.itemsize
+        )
         for v in views
     ]
     ys = wrap(case.apply)(xs, arguments(case, lambda array: tensor(array, device)))
@@ -69,4 +74,6 @@ def assert_near(actual, expected, atol=5e-6):
     """By default, the float32 promise for pairs no longer than 5."""
     actual, expected = (numpy(a) if isinstance(a, torch.Tensor) else np.asarray(a) for a in (actual, expected))
     assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol=0, atol=atol, equal_nan=False)
+    np.testing.assert_allclose(
+        actual.astype(np.float64), expected.astype(np.float64), rtol=0, atol=atol, equal_nan=False
+    )

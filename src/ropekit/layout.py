@@ -106,7 +106,7 @@ def _fits(size: int, full: int) -> bool:
     return size == full or size == 1
 
 
-def _check_arrays(xs: Sequence[Array], plan: Plan, layout: str) -> None:
+def check_layout(layout: str) -> None:
     if not isinstance(layout, str):
         raise TypeError(f"layout must be a string such as 'bhsd', got {layout!r}")
     if layout not in _LAYOUTS:
@@ -114,6 +114,10 @@ def _check_arrays(xs: Sequence[Array], plan: Plan, layout: str) -> None:
             "layout must name each axis once, with s (sequence), d (features, last) and optionally b (batch) and "
             f"h (heads), such as 'bhsd' or 'shd'; got {layout!r}"
         )
+
+
+def _check_arrays(xs: Sequence[Array], plan: Plan, layout: str) -> None:
+    check_layout(layout)
     first = xs[0]
     for x in xs:
         if dtype_name(x) not in FLOATS:

@@ -1,5 +1,6 @@
 """What a kernel is told, and the exact forms of the frequencies that it computes angles from."""
 
+import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -111,25 +112,28 @@ def phases(text: str) -> Phases:
 
 
 DIGIT_PLACES = (0, 1, 2, 3, -1, -2)
+COARSE, FINE, TAU, INVERSE_MAGNITUDE, CONSTANT_ROWS = 0, 6, 13, 14, 15
 
 
 @lru_cache(maxsize=256)
-def digit_turns(text: str) -> NDArray[np.float64]:
-    """Turns for array code, which must not overflow: `(2, places + 1, pairs)`.
+def constants(text: str) -> NDArray[np.float64]:
+    """`(CONSTANT_ROWS, pairs)`, for array code, which must not overflow.
 
-    `[:, j]` is the turn of one unit of the base-256 digit at `DIGIT_PLACES[j]`, modulo 1 and centred on zero, as a
-    multiple of 2**-14 and the remainder. Sums of digits times the first are exact in float32. `[1, -1]` is the turn
-    of one unit of the last digit, unreduced, for the fraction that the digits leave.
+    Rows `COARSE + j` and `FINE + j` add up to the turn of one unit of the base-256 digit at `DIGIT_PLACES[j]`, modulo
+    1 and centred on zero. The first is a multiple of 2**-14, so its sums of products with digits are exact in float32.
+    One more fine row serves the fraction that the digits leave. The last two rows are plain numbers, which the ONNX
+    exporter would round to float32 if they were scalars.
     """
-    turns = _turns(parse(text))
-    table = np.zeros((2, len(DIGIT_PLACES) + 1, len(turns)))
-    for i, turn in enumerate(turns):
+    plan = parse(text)
+    table = np.zeros((CONSTANT_ROWS, plan.pairs))
+    for i, turn in enumerate(_turns(plan)):
         for j, place in enumerate(DIGIT_PLACES):
             unit = turn * Fraction(256) ** place
             unit -= round(unit)
             coarse = Fraction(round(unit * 2**14), 2**14)
-            table[:, j, i] = float(coarse), float(unit - coarse)
-        table[1, -1, i] = float(turn * Fraction(256) ** DIGIT_PLACES[-1])
+            table[COARSE + j, i], table[FINE + j, i] = float(coarse), float(unit - coarse)
+        table[FINE + len(DIGIT_PLACES), i] = float(turn * Fraction(256) ** DIGIT_PLACES[-1])
+    table[TAU], table[INVERSE_MAGNITUDE] = math.tau, 1 / plan.magnitude
     return table
 
 

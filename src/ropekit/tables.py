@@ -98,7 +98,9 @@ class RoPECache(torch.nn.Module):
 def _rows(rope: Rope, first: int, end: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Rows of both tables, with the dtype and device of `like`."""
     positions = torch.arange(first, end, device="meta" if like.is_meta else "cpu")
-    cos, sin = (table.to(like.dtype).to(like.device).repeat(1, 2) for table in rope.cos_sin(positions, dtype=torch.float64))
+    cos, sin = (
+        table.to(like.dtype).to(like.device).repeat(1, 2) for table in rope.cos_sin(positions, dtype=torch.float64)
+    )
     return cos, sin
 
 
@@ -110,7 +112,7 @@ def _kernel_serves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         return False
     if (q.ndim, k.ndim, cos.ndim, sin.ndim) != (4, 4, 2, 2) or (q.shape[0], q.dtype) != (k.shape[0], k.dtype):
         return False
-    half = q.shape[-1] // 2
+    half = q.shape[-1] // 2  # an odd width has no equal halves
     return all(dtype_name(t) in FLOATS and t.device == q.device for t in tensors) and all(
         torch.equal(table[:, :half], table[:, half:]) for table in (cos, sin)
     )

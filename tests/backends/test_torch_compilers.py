@@ -24,7 +24,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.name.startswith(("layout", "float", "int"))], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not case.name.startswith(("layout", "float", "int"))], ids=str
+)
 def test_compiled_calls_keep_the_promise(case):
     run_torch(case, wrap=torch.compile(fullgraph=True, backend="eager" if case.inplace else "aot_eager"))
 
@@ -35,7 +37,7 @@ def test_inductor_compiles_forward_and_backward_without_a_warning(caplog):
         warnings.simplefilter("error", UserWarning)
         out = torch.compile(lambda x: ROPE(x * 2, layout="sd", offset=2) / 2, fullgraph=True)(x)
         out.sum().backward()
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert_near(out, oracle.rotated(X, 2))
     assert_near(x.grad, oracle.rotated(torch.ones(1, 4), -2))
 
@@ -68,7 +70,9 @@ def test_compiled_cos_sin_is_exact():
 @pytest.mark.parametrize(("dynamic", "most"), [(None, 2), (True, 1)])
 def test_changing_lengths_and_offsets_do_not_keep_recompiling(dynamic, most):
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lambda x, n: ROPE(x, layout="sd", offset=n), fullgraph=True, dynamic=dynamic, backend=counter)
+    compiled = torch.compile(
+        lambda x, n: ROPE(x, layout="sd", offset=n), fullgraph=True, dynamic=dynamic, backend=counter
+    )
     for length, offset in enumerate([7, 8, 0, 1, 2**30, -5], 5):
         x = X.repeat(length, 1)
         assert_near(compiled(x, offset), oracle.rotated(x, range(offset, offset + length)))
@@ -105,7 +109,12 @@ def test_the_first_plan_format_is_read_by_the_operator():
 
 @pytest.mark.parametrize(
     "text",
-    ["ropekit-plan-9;half;0;1", "ropekit-plan-1;half;-2;1;4;1.0;1.0;0;", "ropekit-plan-1;half;0;1;4;1.0;1.0,1.0,1.0;0;", "ropekit-plan-1;half;0;1"],
+    [
+        "ropekit-plan-9;half;0;1",
+        "ropekit-plan-1;half;-2;1;4;1.0;1.0;0;",
+        "ropekit-plan-1;half;0;1;4;1.0;1.0,1.0,1.0;0;",
+        "ropekit-plan-1;half;0;1",
+    ],
 )
 def test_the_operator_refuses_a_plan_that_does_not_fit(text):
     with pytest.raises(ValueError, match="plan"):

@@ -47,7 +47,12 @@ def test_a_shift_has_gradients():
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
 @pytest.mark.parametrize("shape", [(3, 2), (1, 3, 2), (2, 3, 2), (1, 3, 2, 2), (2, 3, 1, 2)])
 def test_gradients_reach_tables(pairing, shape):
-    inputs = randn(2, 2, 3, 6), randn(2, 2, 3, 6, grad=False), randn(*shape), randn(*shape).detach().cos().requires_grad_()
+    inputs = (
+        randn(2, 2, 3, 6),
+        randn(2, 2, 3, 6, grad=False),
+        randn(*shape),
+        randn(*shape).detach().cos().requires_grad_(),
+    )
 
     def fn(q, k, cos, sin):
         return rotate(q, k, cos=cos, sin=sin, layout="bhsd", pairing=pairing, rotary_start=1)
@@ -117,7 +122,9 @@ def test_a_result_may_be_changed_in_place():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_gives_the_same_gradient(reentrant):
     x = randn(3, 4)
-    checkpoint(lambda x: Rope(4)(x, layout="sd", positions=torch.arange(3)), x, use_reentrant=reentrant).sum().backward()
+    checkpoint(
+        lambda x: Rope(4)(x, layout="sd", positions=torch.arange(3)), x, use_reentrant=reentrant
+    ).sum().backward()
     assert_near(x.grad, oracle.rotated(torch.ones(3, 4), [0, -1, -2]), 1e-12)
 
 
@@ -132,14 +139,18 @@ def test_vmap_maps_over_inputs_and_over_positions():
     assert_near(torch.vmap(fn, (None, 0))(x[0], positions), oracle.rotated(x[:1].expand(5, 3, 4), positions))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")], ids=["eager", "compiled"]
+)
 def test_func_grad_and_jvp_are_the_rotations(wrap):
     rope, x, tangent = Rope(4), randn(3, 4, grad=False), torch.ones(3, 4, dtype=torch.float64)
 
     def fn(x):
         return rope(x, layout="sd", offset=5)
 
-    assert_near(wrap(lambda x: torch.func.grad(lambda x: fn(x).sum())(x))(x), oracle.rotated(tangent, [-5, -6, -7]), 1e-12)
+    assert_near(
+        wrap(lambda x: torch.func.grad(lambda x: fn(x).sum())(x))(x), oracle.rotated(tangent, [-5, -6, -7]), 1e-12
+    )
     assert_near(wrap(lambda x: torch.func.jvp(fn, (x,), (tangent,))[1])(x), oracle.rotated(tangent, [5, 6, 7]), 1e-12)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..layout import Array, check_coordinates
+from ..layout import FLOATS, Array, check_coordinates, dtype_name
 from ..plan import Plan
 
 
@@ -47,6 +47,8 @@ def cos_sin(plan: Plan, name: str, places: Array, dtype: Any) -> tuple[Array, Ar
         shape, last = shape[:-1], shape[-1:]
     tokens, pairs = math.prod(shape), plan.pairs
     rows = backend.unit_rows(places, tokens, pairs, plan.head_dim, dtype)
+    if dtype_name(rows) not in FLOATS:
+        raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype_name(rows)}")
     (out,) = backend.rotate((rows,), plan, "sd", 0, {name: places.reshape((tokens, *last))}, False)
     cos, sin = (backend.compact(out[:, first : first + pairs]).reshape((*shape, pairs)) for first in (0, pairs))
     return cos, sin

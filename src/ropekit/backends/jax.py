@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..layout import PLACES, TABLES, Array, Given, check_boundaries, check_call, check_offset
-from ..plan import Plan, digit_turns, parse
+from ..plan import Plan, constants, parse
 from . import portable
 
 
@@ -22,8 +22,11 @@ class _JaxArrays:
     def arange(self, n: int) -> Array:
         return jnp.arange(n, dtype="int32")
 
-    def digit_turns(self, plan: Plan, dtype: str) -> Array:
-        return digit_turns(plan.text).astype(dtype)
+    def join(self, parts: list[Array]) -> Array:
+        return jnp.concatenate(parts, -1)
+
+    def constants(self, plan: Plan, dtype: str) -> Array:
+        return constants(plan.text).astype(dtype)
 
     def count_up_to(self, rising: Array, values: Array) -> Array:
         return jnp.searchsorted(rising, values, side="right")
@@ -76,6 +79,6 @@ def _rotate(xs: tuple[Array, ...], text: str, layout: str, offset: Array, given:
     plan, arrays = parse(text), _JaxArrays()
     given = {name: array if name in TABLES else jax.lax.stop_gradient(array) for name, array in given.items()}
     cos, sin, real = portable.tables(arrays, xs[0], plan, layout, offset, given)
-    if plan.head_dim:  # or XLA would compute the angles again for every head
+    if plan.head_dim:  # or XLA on accelerators might compute the angles again for every head
         cos, sin = jax.lax.optimization_barrier((cos, sin))
     return [portable.turn(arrays, x, plan, layout, cos, sin, real) for x in xs]

@@ -4,12 +4,11 @@ It needs no float64, no 64-bit integer, no overflow and no matrix product: devic
 these, or round it in silence.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ..layout import INTEGERS, PLACES, Array, Given, bsh, compute_dtype, dtype_name, given_layout
-from ..plan import Plan
+from ..plan import COARSE, DIGIT_PLACES, FINE, INVERSE_MAGNITUDE, TAU, Plan
 
 
 class Arrays(Protocol):
@@ -22,8 +21,11 @@ class Arrays(Protocol):
 
     def arange(self, n: int) -> Array: ...
 
-    def digit_turns(self, plan: Plan, dtype: str) -> Array:
-        """`plan.digit_turns`, on the device."""
+    def join(self, parts: list[Array]) -> Array:
+        """Along the last axis."""
+
+    def constants(self, plan: Plan, dtype: str) -> Array:
+        """`plan.constants`, on the device."""
 
     def count_up_to(self, rising: Array, values: Array) -> Array:
         """For each value, how many elements of `rising` are no greater."""
@@ -46,14 +48,16 @@ def tables(
     digits = [arrays.cast(digit, dtype) for digit in (*_digits(whole, offset), *fraction)]
     if "coords" in given:
         digits = [digit[..., list(plan.axes)] for digit in digits]
-    coarse, fine = arrays.digit_turns(plan, dtype)
-    exact = sum(digit * coarse[j] for j, digit in enumerate(digits[:6]))
-    small = sum(digit * fine[j] for j, digit in enumerate(digits))
+    constants = arrays.constants(plan, dtype)
+    exact = sum(digit * constants[COARSE + j] for j, digit in enumerate(digits[: len(DIGIT_PLACES)]))
+    small = sum(digit * constants[FINE + j] for j, digit in enumerate(digits))
     # Whole half turns come off exactly, as a sign. The smaller angle that is left rounds less.
     halves = arrays.xp.round(2 * exact)
-    angle = (math.tau * (exact - halves / 2 + small))[:, :, None]
-    magnitude = (plan.magnitude * (1 - 2 * abs(halves - 2 * arrays.xp.round(halves / 2))))[:, :, None]
-    return arrays.xp.cos(angle) * magnitude, arrays.xp.sin(angle) * magnitude, real
+    angle = (constants[TAU] * (exact - halves / 2 + small))[:, :, None]
+    sign = 1 - 2 * abs(halves - 2 * arrays.xp.round(halves / 2))
+    # A division, because XLA on CPU would repeat any cheaper last step, with the sine before it, for every head.
+    divisor = (sign * constants[INVERSE_MAGNITUDE])[:, :, None]
+    return arrays.xp.cos(angle) / divisor, arrays.xp.sin(angle) / divisor, real
 
 
 def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Array, real: Array | None) -> Array:
@@ -68,7 +72,7 @@ def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Arr
     end = plan.start + 2 * pairs
     before = [x[..., : plan.start]] if plan.start else []
     after = [x[..., end:]] if end < x.shape[-1] else []
-    out = xp.concatenate([*before, *parts, *after], -1)
+    out = arrays.join([*before, *parts, *after])
     return out if real is None else xp.where(align(real[None, :, None, None], layout), out, x)
 
 
@@ -112,7 +116,9 @@ def _spread(array: Array, name: str) -> Array:
     return as_bshd(array, given_layout(name, array.ndim))
 
 
-def _positions(arrays: Arrays, length: int, offset: Any, given: Given) -> tuple[Array, list[Array], Array, Array | None]:
+def _positions(
+    arrays: Arrays, length: int, offset: Any, given: Given
+) -> tuple[Array, list[Array], Array, Array | None]:
     """Whole positions, their fractions' digits and offsets, all broadcasting to `(b, s, coordinates)`; real tokens."""
     if "offset" in given:
         offset = arrays.cast(given["offset"], "int32").reshape((-1, 1, 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..layout import _LAYOUTS
+from ..layout import check_layout
 from ..rope import Rope
 from ..scalars import integer
 from .examine import examine
@@ -25,8 +25,7 @@ def diagnose(fn: Callable[[Any, Any], Any], head_dim: int, *, layout: str, expec
     if not callable(fn):
         raise TypeError(f"fn must be a function fn(x, positions), got {fn!r}")
     head_dim = integer("head_dim", head_dim, 2)
-    if layout not in _LAYOUTS:
-        raise ValueError(f"layout must name the axes of x, such as 'bhsd', 'bshd' or 'sd'; got {layout!r}")
+    check_layout(layout)
     if not isinstance(expected, Rope | None):
         raise TypeError(f"expected must be None or the Rope that fn should be, such as Rope(128); got {expected!r}")
     if expected and expected.head_dim != head_dim:

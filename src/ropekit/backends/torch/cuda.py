@@ -20,7 +20,9 @@ class Launch:
         self._phases = _phases(call.plan.text, device)
         self._launch = gpu.Launch(call, self._phases)
 
-    def __call__(self, offset: int, addresses: Sequence[int], tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def __call__(
+        self, offset: int, addresses: Sequence[int], tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
         with torch.cuda.device(self._device):  # Triton launches on the current device
             if torch.cuda.is_current_stream_capturing():
                 _captured[id(self._phases)] = self._phases

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...layout import Given, check_offset
-from ...plan import Plan, digit_turns
+from ...plan import Plan, constants
 from .. import portable
 
 
@@ -23,10 +23,13 @@ class TorchArrays:
     def arange(self, n: int) -> Tensor:
         return torch.arange(n, dtype=torch.int32, device=self.device)
 
-    def digit_turns(self, plan: Plan, dtype: str) -> Tensor:
+    def join(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, -1)
+
+    def constants(self, plan: Plan, dtype: str) -> Tensor:
         if torch.compiler.is_dynamo_compiling():  # which cannot trace the exact arithmetic
-            return self.cast(torch.ops.ropekit.digit_turns(plan.text), dtype)
-        return self.cast(torch.tensor(digit_turns(plan.text), device="cpu"), dtype)
+            return self.cast(torch.ops.ropekit.constants(plan.text), dtype)
+        return self.cast(torch.tensor(constants(plan.text), device="cpu"), dtype)
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), values, right=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...layout import Given
-from ...plan import DIGIT_PLACES, Plan, digit_turns, parse
+from ...plan import CONSTANT_ROWS, Plan, constants, parse
 from . import direct, gradients
 
 _GIVEN = ("positions", "coords", "by", "offset", "cu_seqlens", "cos", "sin")
@@ -22,7 +22,7 @@ _library.define(
     + ") -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_library.define("digit_turns(str plan) -> Tensor")
+_library.define("constants(str plan) -> Tensor")
 
 
 def rotate(xs: Sequence[Tensor], plan: Plan, layout: str, offset: Any, given: Given) -> Sequence[Tensor]:
@@ -35,8 +35,14 @@ def _given(arrays: Sequence[Tensor | None]) -> Given:
 
 
 def _run(xs: list[Tensor], plan: str, layout: str, offset: int, *arrays: Tensor | None) -> list[Tensor]:
-    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-        return list(direct.rotate_plain(xs, parse(plan), layout, offset, _given(arrays), False))
+    given = {name: _plain(array) for name, array in _given(arrays).items()}
+    with torch.no_grad():
+        return list(direct.rotate_plain([_plain(x) for x in xs], parse(plan), layout, offset, given, False))
+
+
+def _plain(t: Tensor) -> Tensor:
+    """A subclass that gets this far has had its say, and holds ordinary memory."""
+    return t if type(t) in direct.PLAIN else t.as_subclass(Tensor)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -53,9 +59,9 @@ _library.impl("rotate", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::rotate", lambda xs, *rest: [torch.empty_like(x) for x in xs], lib=_library)
 torch.library.register_autograd("ropekit::rotate", _backward, setup_context=_setup_context, lib=_library)
 
-_library.impl("digit_turns", lambda plan: torch.tensor(digit_turns(plan), device="cpu"), "CompositeExplicitAutograd")
+_library.impl("constants", lambda plan: torch.tensor(constants(plan), device="cpu"), "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "ropekit::digit_turns",
-    lambda plan: torch.empty(2, len(DIGIT_PLACES) + 1, parse(plan).pairs, dtype=torch.float64, device="cpu"),
+    "ropekit::constants",
+    lambda plan: torch.empty(CONSTANT_ROWS, parse(plan).pairs, dtype=torch.float64, device="cpu"),
     lib=_library,
 )

@@ -25,7 +25,8 @@ WIDTH = 16
 class Emitter:
     """An `IRBuilder`, and more."""
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context = context
         self.builder = builder
 
     def __getattr__(self, name: str) -> Any:
@@ -92,7 +93,7 @@ def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[...
 
             def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Value:
                 values = cgutils.unpack_tuple(builder, packed[0])[literals:]
-                result = emit(Emitter(builder), *(kind.literal_value for kind in kinds[:literals]), *values)
+                result = emit(Emitter(context, builder), *(kind.literal_value for kind in kinds[:literals]), *values)
                 return context.get_dummy_value() if returns is types.void else result
 
             return returns(types.StarArgTuple.from_types(kinds)), generate

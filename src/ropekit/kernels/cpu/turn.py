@@ -1,10 +1,10 @@
 """The intrinsics that turn heads by rows of the buffer, and copy the features that do not turn."""
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from ...layout import FLOATS, ITEMSIZE
 from .emit import F32, I16, I32, I64, POINTER, WIDTH, Emitter, Value, constant, like, real_type, step
+from .halves import narrow, widen
 
 
 @step(literals=2)
@@ -74,24 +74,10 @@ def _turn(
 
 
 def _load(e: Emitter, address: Value, dtype: str, count: int) -> Value:
-    if dtype == "float16":
-        return e.fpext(e.read(address, ir.HalfType(), count), ir.VectorType(F32, count))
-    if dtype == "bfloat16":
-        words = e.zext(e.read(address, I16, count), ir.VectorType(I32, count))
-        return e.bitcast(e.shl(words, constant(words, 16)), like(words, F32))
+    if ITEMSIZE[dtype] == 2:
+        return widen(e, e.read(address, I16, count), dtype)
     return e.read(address, real_type(ITEMSIZE[dtype]), count)
 
 
 def _round(e: Emitter, value: Value, dtype: str) -> Value:
-    """To nearest, ties to even."""
-    if dtype == "float16":
-        return e.fptrunc(value, like(value, ir.HalfType()))
-    if dtype != "bfloat16":
-        return value
-    # In integers, because the processors' own conversion flushes subnormals. A NaN would break only if its low half
-    # were set, and none is: inputs are bfloat16, and the buffer holds plain NaNs.
-    lanes = range(2 * value.type.count)
-    halves = e.bitcast(value, ir.VectorType(I16, len(lanes)))
-    low, high = e.pick(halves, halves, lanes[0::2]), e.pick(halves, halves, lanes[1::2])
-    up = e.icmp_unsigned(">", e.or_(low, e.and_(high, constant(high, 1))), constant(low, -0x8000))
-    return e.sub(high, e.sext(up, high.type))
+    return narrow(e, value, dtype) if ITEMSIZE[dtype] == 2 else value

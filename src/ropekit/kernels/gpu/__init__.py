@@ -32,7 +32,9 @@ class Launch:
     def __init__(self, call: Call, table: Array) -> None:
         """`table` is `phase_table`, on the device."""
         self._call = call
-        self._launches = [_fixed_arguments(call, call.operands[i : i + 2], table) for i in range(0, len(call.operands), 2)]
+        self._launches = [
+            _fixed_arguments(call, call.operands[i : i + 2], table) for i in range(0, len(call.operands), 2)
+        ]
 
     def __call__(self, offset: int, arrays: Sequence[Array]) -> None:
         """`arrays`: the inputs, the sources and the outputs."""
@@ -46,18 +48,21 @@ class Launch:
         for i, (grid, fixed) in zip(range(0, count, 2), self._launches, strict=True):
             other = min(i + 1, count - 1)  # a lone operand stands in as k, with no heads
             if 0 not in grid:
-                yield grid, {
-                    **fixed,
-                    "q": xs[i],
-                    "qo": ys[i],
-                    "k": xs[other],
-                    "ko": ys[other],
-                    "a": sources.get("positions", sources.get("cos")),
-                    "b": sources.get("sin"),
-                    "offset": offset,
-                    "offsets": sources.get("offset"),
-                    "boundaries": sources.get("cu_seqlens"),
-                }
+                yield (
+                    grid,
+                    {
+                        **fixed,
+                        "q": xs[i],
+                        "qo": ys[i],
+                        "k": xs[other],
+                        "ko": ys[other],
+                        "a": sources.get("positions", sources.get("cos")),
+                        "b": sources.get("sin"),
+                        "offset": offset,
+                        "offsets": sources.get("offset"),
+                        "boundaries": sources.get("cu_seqlens"),
+                    },
+                )
 
 
 def _fixed_arguments(call: Call, operands: Sequence[Operand], table: Array) -> tuple[tuple[int, ...], dict[str, Any]]:

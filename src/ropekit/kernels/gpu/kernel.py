@@ -66,7 +66,9 @@ def rotate(
             place = tl.load(a + row * a_b + token * a_s + axis * a_h, wanted, 0)
             cos, sin = _angles(phases, pair, place, start, PAIRS, MAGNITUDE, REAL)
         else:
-            cos, sin = _angles(phases, pair, tl.load(a + row * a_b + token * a_s, live, 0), start, PAIRS, MAGNITUDE, REAL)
+            cos, sin = _angles(
+                phases, pair, tl.load(a + row * a_b + token * a_s, live, 0), start, PAIRS, MAGNITUDE, REAL
+            )
     else:
         a += (row * a_b + token * a_s) * TABLE_UNIT + pair
         b += (row * b_b + token * b_s) * TABLE_UNIT + pair
@@ -108,7 +110,13 @@ def _find_sequence(boundaries: tl.tensor, step: tl.tensor, sequences: tl.tensor,
 
 @triton.jit
 def _angles(
-    phases: tl.tensor, pair: tl.tensor, place: tl.tensor, start: tl.tensor, PAIRS: tl.constexpr, MAGNITUDE: tl.constexpr, REAL: tl.constexpr
+    phases: tl.tensor,
+    pair: tl.tensor,
+    place: tl.tensor,
+    start: tl.tensor,
+    PAIRS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
+    REAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """cos and sin at the position `place + start`. `phases` is `(pairs, 4)`: the fields of `plan.Phases`."""
     phases += 4 * pair
@@ -125,7 +133,9 @@ def _angles(
             more = rest * tl.load(phases + 1, pair < PAIRS, 0).to(tl.float64, bitcast=True)
             phase += ((more - tl.floor(more)) * 2.0**62).to(tl.int64).to(tl.uint64) << 2
         else:
-            phase += (rest * _REST_SCALE).to(tl.int64).to(tl.uint64) * tl.load(phases + 2, pair < PAIRS, 0).to(tl.uint64)
+            phase += (rest * _REST_SCALE).to(tl.int64).to(tl.uint64) * tl.load(phases + 2, pair < PAIRS, 0).to(
+                tl.uint64
+            )
     else:
         phase = (place.to(tl.int64) + start).to(tl.uint64) * turns
 
@@ -179,7 +189,9 @@ def _turn(
 
 
 @triton.jit
-def _copy(x: tl.tensor, y: tl.tensor, inside: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _copy(
+    x: tl.tensor, y: tl.tensor, inside: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     for start in range(FIRST, END, WIDTH):
         feature = start + tl.arange(0, WIDTH)[None, None, :]
         tl.store(y + feature, tl.load(x + feature, inside & (feature < END)), inside & (feature < END))

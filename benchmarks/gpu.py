@@ -1,0 +1,131 @@
+"""The GPU benchmark: `make bench-gpu`. Peers that are not installed are left out."""
+
+import sys
+from importlib.util import find_spec
+from itertools import product
+
+import torch
+
+from ropekit import Rope
+
+from .harness import BASE, Setting, Table, checked, compiled, eager, race
+
+
+def ropekit(setting):
+    rope, inplace = Rope(setting.head_dim, BASE), setting.mode == "in place"
+    return lambda q, k: rope(q, k, layout="bhsd", inplace=inplace)
+
+
+def formula(setting, wrap=lambda fn: fn):
+    fn, (cos, sin) = wrap(eager), setting.tables()
+    return None if setting.mode == "in place" else lambda q, k: fn(q, k, cos, sin)
+
+
+class Copy(torch.autograd.Function):
+    """The limit: one device copy in each direction."""
+
+    @staticmethod
+    def forward(ctx, q, k):
+        return q.clone(), k.clone()
+
+    backward = forward
+
+
+def liger(setting):
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    cos, sin = (table[None] for table in setting.tables())
+    # It overwrites its inputs, and so its gradients, wherever their memory is ordered by token.
+    return None if setting.mode == "forward" else lambda q, k: LigerRopeFunction.apply(q, k, cos, sin)
+
+
+def flash_attention(setting):
+    from flash_attn.layers.rotary import apply_rotary_emb
+
+    cos, sin = (table[:, : setting.head_dim // 2].contiguous() for table in setting.tables())
+    inplace = setting.mode == "in place"
+    return lambda q, k: [apply_rotary_emb(x.transpose(1, 2), cos, sin, inplace=inplace).transpose(1, 2) for x in (q, k)]
+
+
+def flashinfer(setting):
+    from flashinfer import rope
+
+    if setting.mode == "with backward" or setting.dtype == torch.float32:
+        return None
+    batch, length = setting.tokens
+    ids = torch.arange(length, dtype=torch.int32, device=setting.device).repeat(batch)
+
+    def run(q, k):
+        flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k)]
+        if setting.mode == "in place":
+            rope.apply_rope_pos_ids_inplace(*flat, ids, rope_theta=BASE)
+            return q, k
+        return [
+            y.unflatten(0, (batch, length)).transpose(1, 2)
+            for y in rope.apply_rope_pos_ids(*flat, ids, rope_theta=BASE)
+        ]
+
+    return run
+
+
+def contenders():
+    optional = {
+        "Liger": ("liger_kernel", liger),
+        "flash-attention": ("flash_attn", flash_attention),
+        "FlashInfer": ("flashinfer", flashinfer),
+    }
+    return {
+        "eager": formula,
+        "compiled": lambda setting: formula(setting, compiled),
+        **{name: make for name, (package, make) in optional.items() if find_spec(package)},
+        "copy": lambda setting: Copy.apply,
+        "ropekit": ropekit,
+    }
+
+
+def event_clock():
+    """Times one call with CUDA events, after flushing the L2 cache."""
+    flush = torch.empty(2**30, dtype=torch.uint8, device="cuda")  # takes long enough for the host to queue the call
+
+    def clock(call, repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return clock
+
+
+def launches(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+
+def entrants(setting, makers):
+    made = {name: make(setting) for name, make in makers.items()}
+    return {name: checked(name, fn, setting, None if name == "copy" else "half") for name, fn in made.items() if fn}
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA or ROCm GPU, and PyTorch finds none.")
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Medians in microseconds, ± half the interquartile range."
+    )
+    makers, clock = contenders(), event_clock()
+    for mode in ("forward", "in place", "with backward"):
+        table = Table(mode.capitalize(), list(makers), [("copy", "ropekit")])
+        for size, dtype in product(("1 token", "32 x 1", "512", "4,096", "32,768"), (torch.bfloat16, torch.float32)):
+            setting = Setting(size, dtype, mode=mode, device="cuda")
+            table.row(setting.label, race(entrants(setting, makers), rounds=50, clock=clock))
+    one_token = entrants(Setting("1 token", torch.bfloat16, device="cuda"), {"ropekit": ropekit})["ropekit"]
+    print(f"\nLaunches for one token: {launches(one_token)}")
+
+
+if __name__ == "__main__":
+    main()

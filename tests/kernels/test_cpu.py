@@ -1,0 +1,186 @@
+"""What is particular to the CPU kernel: threads, forks, raw memory, the disk cache and the generated code."""
+
+import ctypes
+import mmap
+import re
+import shutil
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+from llvmlite import binding
+
+from ropekit import Rope, rotate
+from ropekit.kernels import cpu
+from tests import oracle
+from tests.cases import CASES, DTYPES
+from tests.processes import ROOT, script
+from tests.runners import assert_near, run_numpy
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+LARGE_CALL = """
+    import numpy as np, ropekit
+    def large(dtype="float32", pairing="half"):
+        out = ropekit.Rope(2, pairing=pairing)(np.ones((4, 2**16, 2), dtype), layout="shd")
+        assert np.allclose(out[3, -1], [np.cos(3) - np.sin(3), np.cos(3) + np.sin(3)], atol=1e-3)
+"""
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_any_split_of_the_tokens_among_threads_keeps_the_promise(case, monkeypatch):
+    monkeypatch.setattr(cpu, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("ropekit.backends.launches.known", {})
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    run_numpy(case)
+
+
+def test_calls_from_several_threads_are_right():
+    x = torch.ones(64, 64, 64)
+    with ThreadPoolExecutor(4) as pool:
+        outs = pool.map(lambda n: Rope(64)(x[: 1 + n % 2 * 63], layout="shd", offset=n)[0, -1], range(200))
+        assert_near(torch.stack(list(outs)), oracle.rotated(np.ones((200, 64)), range(200)))
+
+
+def test_thread_counts_are_honoured_and_left_as_they_were():
+    out = script(
+        LARGE_CALL
+        + """
+    import numba, torch
+    from ropekit.kernels.cpu import threads
+    for wanted in (3, 1, 9):
+        torch.set_num_threads(wanted)
+        large()
+        print(threads.available(), torch.get_num_threads(), numba.get_num_threads())
+    """,
+        NUMBA_NUM_THREADS=4,
+    )
+    assert out.splitlines() == ["3 3 4", "1 1 4", "4 9 4"]
+
+
+def test_the_workqueue_layer_which_aborts_on_concurrent_calls_is_not_used():
+    code = """
+    from concurrent.futures import ThreadPoolExecutor
+    print(len(list(ThreadPoolExecutor(4).map(lambda _: large(), range(40)))))
+    """
+    assert script(LARGE_CALL + code, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS=2) == "40"
+
+
+@linux
+@pytest.mark.parametrize("before", ["large()", "pass"], ids=["after a call", "after PyTorch alone"])
+def test_forked_workers_are_right(before):
+    code = f"""
+    import os, signal, torch
+    torch.set_num_threads(2)
+    torch.ones(10**6).sin()
+    {before}
+    def work(batch):
+        torch.set_num_threads(2)
+        large()
+        return batch[0]
+    loader = torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=120)
+    if not os.fork():
+        signal.alarm(120)
+        large()
+        os._exit(0)
+    print(os.wait()[1], list(loader))
+    """
+    assert script(LARGE_CALL + code, NUMBA_NUM_THREADS=2) == "0 [0, 1, 2, 3]"
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_strided_call_allocates_its_output_and_nothing_more(inplace):
+    qkv = np.ones((512, 12, 128), np.float32)
+    q, k = qkv[:, :8].swapaxes(0, 1), qkv[:, 8:10].swapaxes(0, 1)
+    Rope(128)(q, k, layout="hsd", inplace=inplace)
+    tracemalloc.start()
+    Rope(128)(q, k, layout="hsd", inplace=inplace)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - (0 if inplace else q.nbytes + k.nbytes) < 100_000
+
+
+@linux
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_arrays_that_touch_forbidden_pages_are_not_overrun(dtype, pairing, at_end):
+    def fenced(values):
+        pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
+        for page in (0, 2):
+            assert (
+                ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
+                == 0
+            )
+        array = np.ndarray(values.shape, values.dtype, pages, mmap.PAGESIZE + at_end * (mmap.PAGESIZE - values.nbytes))
+        array[...] = values
+        return array
+
+    for pairs in (1, 7, 16, 19, 36):
+        x, table = np.ones((3, 2 * pairs), dtype), np.ones((3, pairs), "f8" if dtype == "float64" else "f4")
+        outs = [
+            Rope(2 * pairs, pairing=pairing)(fenced(x), layout="sd", positions=fenced(np.zeros(3, "i4")), inplace=True),
+            Rope(2 * pairs, pairing=pairing)(
+                fenced(x), layout="sd", cu_seqlens=fenced(np.arange(3)), offset=fenced(np.zeros(2, "i4"))
+            ),
+            rotate(fenced(x), cos=fenced(table), sin=fenced(0 * table), layout="sd", pairing=pairing),
+        ]
+        assert all((out == x).all() for out in outs)
+
+
+def test_processes_that_fill_the_disk_cache_at_once_leave_kernels_that_a_later_one_loads(tmp_path):
+    calls = ['large("float32")', 'large("float32")', 'large("float16", "adjacent")']
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda call: script(f"{LARGE_CALL}\n    {call}", NUMBA_CACHE_DIR=tmp_path), calls))
+    log = script(f"{LARGE_CALL}\n    {'; '.join(calls)}", NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1)
+    assert log.count("data loaded") >= 2
+    assert "data saved" not in log
+
+
+def test_the_kernel_runs_where_no_folder_can_be_written(tmp_path):
+    # Files in the place of the folders, since permissions do not stop root.
+    package = shutil.copytree(ROOT / "src/ropekit", tmp_path / "ropekit", ignore=shutil.ignore_patterns("__pycache__"))
+    home = package / "kernels/cpu/__pycache__"
+    home.touch()
+    out = script(
+        f"{LARGE_CALL}\n    large(); print(ropekit.__file__)",
+        PYTHONPATH=tmp_path,
+        HOME=home,
+        XDG_CACHE_HOME=None,
+        NUMBA_CACHE_DIR=None,
+    )
+    assert out.startswith(str(package))
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_a_processor_without_float16_instructions_rounds_every_value_as_numpy_does():
+    code = """
+    import numpy as np, ropekit
+    x = np.arange(2**16).astype("u2").view("f2").reshape(1, -1, 1) * np.float16([1, 0])
+    for factor in np.float32([1, 1.5, 0.3, 2**-9, 3]):
+        out = ropekit.rotate(x, cos=[[factor]], sin=[[0.0]], layout="shd")
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(out[..., 0], (x[..., 0] * np.float32([factor]) - 0 * x[..., 1]).astype("f2"))
+    print("right")
+    """
+    assert script(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", NUMBA_NUM_THREADS=1) == "right"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(dtype):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    source = numba.cfunc(cpu.loop.SIGNATURE, error_model="numpy")(cpu.loop.specialise(dtype, "half")).inspect_llvm()
+    source = re.sub(r'"target-(cpu|features)"="[^"]*"|target (triple|datalayout) = .*', "", source)
+    for triple, name, multiply_add, call in (
+        ("x86_64-unknown-linux-gnu", "haswell", r"vfmadd\w+ps.*%ymm", r"call\w*\s+\*?(\w+)"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", r"\bbl\s+(\w+)"),
+    ):
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu=name, opt=3, codemodel="small")
+        assembly = machine.emit_assembly(binding.parse_assembly(source))
+        assert len(re.findall(multiply_add, assembly)) >= 16
+        called = {name for name in re.findall(call, assembly) if not re.search("numba|Py|ropekit|native", name)}
+        assert called <= {"malloc", "free", "memcpy"}
