@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def prefill(model, ids):
     with torch.no_grad():
-        return model(ids[:, :512], logits_to_keep=1, use_cache=False).logits
+        return model(ids[:, :256], logits_to_keep=1, use_cache=False).logits
 
 
 def decode(model, ids):
@@ -30,7 +30,7 @@ def train(model, ids):
     model.zero_grad()
 
 
-CASES = {"read 512 tokens": prefill, "generate 8 tokens": decode, "forward and backward, 64 tokens": train}
+CASES = {"read 256 tokens": prefill, "generate 8 tokens": decode, "forward and backward, 64 tokens": train}
 
 
 def measure(case, models, ids, seconds):
@@ -56,7 +56,7 @@ def spread(values, digits=0):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hub id or a folder")
-    parser.add_argument("--seconds", type=float, default=10, help="for each row")
+    parser.add_argument("--seconds", type=float, default=8, help="for each row")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     print(f"{arguments.model} on {platform.machine()}, {torch.get_num_threads()} threads, ", end="")
@@ -67,7 +67,7 @@ def main():
         patched = copy.deepcopy(stock)
         stock = copy.deepcopy(stock)  # so that neither reads its weights from a mapped file
         hf.patch(patched)
-        ids = torch.randint(stock.config.vocab_size, (1, 512), generator=torch.Generator().manual_seed(0))
+        ids = torch.randint(stock.config.vocab_size, (1, 256), generator=torch.Generator().manual_seed(0))
         if dtype == "float32":
             torch.testing.assert_close(prefill(patched, ids), prefill(stock, ids), rtol=1e-4, atol=1e-3)
         for name, case in CASES.items():

@@ -45,7 +45,7 @@ def test_in_bfloat16_a_long_stream_keeps_its_size_and_its_accuracy():
     for layer, pristine in zip(stream.cache.layers, stream.pristine, strict=True):
         truth, _ = apply_rotary_pos_emb(pristine.double(), pristine.double(), cos, sin)
         assert (layer.keys[:, :, :4] - truth).norm() < 2**-8 * truth.norm()  # one rounding
-    # A window without sinks raises the loss by several nats.
+    # A window of the same size without sinks costs more than a nat.
     with torch.no_grad():
         full = torch.nn.functional.cross_entropy(model(ids).logits[0, 33:-1].float(), ids[0, 34:])
     assert torch.stack(losses).mean() < full + 0.5

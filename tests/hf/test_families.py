@@ -19,12 +19,14 @@ minicpm5_moe minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral 
 nanochat nemotron olmo olmo2 olmo3 olmo_hybrid olmoe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_moe_text
 qwen3_5_text qwen3_moe qwen3_next qwen4_moe_text qwen4_text recurrent_gemma seed_oss smollm3 solar_open stablelm
 starcoder2 vaultgemma youtu zamba2 zaya
-modernbert qwen2_vl_text qwen3_vl_text
+
+embedding_gemma2_text esmc eurobert gte jina_embeddings_v3 modernbert molmo2_text molmo3_text muse_glimmer_text
+muse_spark_text nomic_bert openai_privacy_filter qwen2_vl_text qwen3_vl_text ultrabert
 """
 STEADY = ["codegen", "ergo", "gptj"]
 """Stock code has no drift to lose: it works in float64, or has a table that ends long before."""
-ABSOLUTE = ["deepseek_v4"]
-"""Its compressed keys count from the cache's start, whatever the positions."""
+ABSOLUTE = ["deepseek_v4", "mistral4"]
+"""The start matters by design: compressed keys count from the cache's start, or queries grow with the position."""
 
 # Rounding in float32 gives about 1e-6, and a wrong rotation more than 1e-2.
 ROUNDING = 1e-5

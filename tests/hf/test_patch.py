@@ -107,6 +107,16 @@ def test_a_pickle_names_no_inner_part_of_the_patch(model):
     assert {name for name in named if "ropekit" in name} == {"ropekit.hf _revive", "ropekit.rope Rope"}
 
 
+def test_the_recipes_in_pickles_keep_their_released_format(model):
+    hf.patch(model)
+    rotary, attention = (
+        module.__reduce_ex__(2)[1] for module in (model.model.rotary_emb, model.model.layers[0].self_attn)
+    )
+    assert rotary == (modeling_llama.LlamaRotaryEmbedding, "tables", ((None, (Rope(32), "halves", 1, False)),))
+    turn = ("halves", (32,), "half", 1, False, 1)
+    assert attention == (modeling_llama.LlamaAttention, "turns", (("apply_rotary_pos_emb", turn),))
+
+
 def test_a_pickle_loads_in_a_new_process(model, tmp_path):
     stock = outputs(model)
     hf.patch(model)
@@ -276,6 +286,11 @@ def test_angles_that_differ_from_the_config_are_refused(model, change):
     stock = outputs(model)
     assert_refused(model, "model.rotary_emb gives other angles")
     assert torch.equal(outputs(model), stock)
+
+
+def test_learned_angles_are_refused_even_while_they_equal_the_configs(model):
+    model.model.rotary_emb.inv_freq = torch.nn.Parameter(model.model.rotary_emb.inv_freq)
+    assert_refused(model, r"learned weights \(inv_freq\)")
 
 
 def test_one_wrong_kind_of_layer_is_enough_to_refuse():

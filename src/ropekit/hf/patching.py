@@ -106,6 +106,10 @@ def _ropes(description: Description, kind: str | None = None) -> list[Rope]:
 
 
 def _match_tables(name: str, module: nn.Module, config: Any, description: Description) -> dict[str | None, Tables]:
+    if weights := [weight for weight, _ in module.named_parameters()]:
+        raise PatchError(
+            f"{name} has learned weights ({', '.join(weights)}), which angles from the config would ignore"
+        )
     found, unmatched = {}, {}
     for kind in match_tables.layer_types(module):
         ropes = _ropes(description, kind if kind in description.kinds else None)
