@@ -114,9 +114,8 @@ def entrants(setting, makers):
 def main():
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA or ROCm GPU, and PyTorch finds none.")
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Medians in microseconds, ± half the interquartile range."
-    )
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.")
+    print("Times are medians in microseconds, ± half the interquartile range.")
     makers, clock = contenders(), event_clock()
     for mode in ("forward", "in place", "with backward"):
         table = Table(mode.capitalize(), list(makers), [("copy", "ropekit")])

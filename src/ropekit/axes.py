@@ -41,7 +41,7 @@ class Interleaved(Axes):
             turns = len(range(axis, total, n))
             if count > turns:
                 raise ValueError(
-                    f"pairs {self.pairs} cannot be interleaved: axis {axis} can have at most {turns} of the {total} pairs"
+                    f"pairs {self.pairs} cannot be interleaved: axis {axis} gets at most {turns} of {total} pairs"
                 )
 
     def _coordinates(self) -> tuple[int, ...]:

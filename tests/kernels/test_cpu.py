@@ -81,7 +81,8 @@ def test_forked_workers_are_right(before):
         torch.set_num_threads(2)
         large()
         return batch[0]
-    loader = torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=120)
+    options = dict(num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=120)
+    loader = torch.utils.data.DataLoader(range(4), **options)
     if not os.fork():
         signal.alarm(120)
         large()

@@ -14,7 +14,7 @@ from . import portable
 
 
 class _JaxArrays:
-    xp = jnp
+    xp: Any = jnp
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.astype(dtype)

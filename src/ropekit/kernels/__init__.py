@@ -65,7 +65,7 @@ def describe(
         return bsh(layout, [0 if size == 1 else stride for size, stride in steps], 0)
 
     batch, length, _ = bsh(layout, xs[0].shape, 1)
-    table = given["cos"].shape if "cos" in given else ()
+    table: Sequence[int] = given["cos"].shape if "cos" in given else ()
     return Call(
         plan=plan,
         dtype=dtype_name(xs[0]),

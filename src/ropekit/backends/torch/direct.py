@@ -120,6 +120,7 @@ def _rotate_copies(
 ) -> Sequence[Tensor]:
     """For a device without a kernel, and for tensors that a kernel cannot read as they are."""
     device = xs[0].device
+    out: Sequence[Tensor]
     if _kernel(device) is None:
         out = formula.rotate(xs, plan, layout, offset, given)
     else:

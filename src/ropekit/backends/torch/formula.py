@@ -12,7 +12,7 @@ from .. import portable
 
 
 class TorchArrays:
-    xp = torch
+    xp: Any = torch
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -133,9 +133,8 @@ def _angles(
             more = rest * tl.load(phases + 1, pair < PAIRS, 0).to(tl.float64, bitcast=True)
             phase += ((more - tl.floor(more)) * 2.0**62).to(tl.int64).to(tl.uint64) << 2
         else:
-            phase += (rest * _REST_SCALE).to(tl.int64).to(tl.uint64) * tl.load(phases + 2, pair < PAIRS, 0).to(
-                tl.uint64
-            )
+            rest_turns = tl.load(phases + 2, pair < PAIRS, 0).to(tl.uint64)
+            phase += (rest * _REST_SCALE).to(tl.int64).to(tl.uint64) * rest_turns
     else:
         phase = (place.to(tl.int64) + start).to(tl.uint64) * turns
 
@@ -161,9 +160,9 @@ def _angles(
 
 @triton.jit
 def _turn(
-    x: tl.tensor, y: tl.tensor, inside: tl.tensor, turned: tl.tensor, cos: tl.tensor, sin: tl.tensor, first_pair: tl.tensor,
-    HEAD_DIM: tl.constexpr, START: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, INPLACE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    x: tl.tensor, y: tl.tensor, inside: tl.tensor, turned: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    first_pair: tl.tensor, HEAD_DIM: tl.constexpr, START: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
+    INPLACE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` and `y` point to heads. Tokens that are not `turned`, and features outside the pairs, are copied."""
     if ADJACENT:

@@ -1,0 +1,33 @@
+import ast
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.processes import ROOT
+
+PACKAGE = ROOT / "src/ropekit"
+LEVELS = [
+    {"scalars"},
+    {"plan", "scaling", "axes"},
+    {"layout", "memory", "configs"},
+    {"kernels"},
+    {"backends"},
+    {"rope"},
+    {"tables", "flat", "positions", "weights", "hf", "diagnosis", "torch_ops"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+
+@pytest.mark.parametrize("part", LEVEL)
+def test_imports_run_one_way(part):
+    assert {path.stem for path in PACKAGE.glob("*")} - {"py", "__pycache__"} == set(LEVEL)
+    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                for other in module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert other == part or LEVEL[other] < LEVEL[part], f"{path.name} imports {other}"
+                    assert part not in ("kernels", "backends") or other not in ("configs", "scaling", "axes")
