@@ -13,7 +13,9 @@ class MixedRope(torch.nn.Module):
         # Each head starts as axial RoPE along two perpendicular directions of its own.
         ladder = torch.tensor(ropekit.Rope(head_dim // 2, base).frequencies(), dtype=torch.float32)
         direction = math.tau * torch.rand(heads, 1, 1) + torch.tensor([[0], [math.pi / 2]])
-        self.frequencies = torch.nn.Parameter(torch.stack((direction.cos() * ladder, direction.sin() * ladder)).flatten(2))
+        self.frequencies = torch.nn.Parameter(
+            torch.stack((direction.cos() * ladder, direction.sin() * ladder)).flatten(2)
+        )
 
     def forward(self, q, k, coords):
         """`q` and `k` are `(b, h, s, d)`; `coords` is `(s, 2)`. Grids are small, so float32 angles are enough."""

@@ -170,18 +170,23 @@ def test_a_processor_without_float16_instructions_rounds_every_value_as_numpy_do
     assert script(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", NUMBA_NUM_THREADS=1) == "right"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(dtype):
+@pytest.mark.parametrize(
+    ("part", "arguments"),
+    [(cpu.loop, (4,))]
+    + [(cpu.turn, (dtype, "half", pairs)) for dtype in ("float32", "float16", "bfloat16") for pairs in (36, 64)]
+    + [(cpu.turn, ("bfloat16", "adjacent", pairs)) for pairs in (40, 48, 96)],
+)
+def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, arguments):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    source = numba.cfunc(cpu.loop.SIGNATURE, error_model="numpy")(cpu.loop.specialise(dtype, "half")).inspect_llvm()
+    source = numba.cfunc(part.SIGNATURE, error_model="numpy")(part.specialise(*arguments)).inspect_llvm()
     source = re.sub(r'"target-(cpu|features)"="[^"]*"|target (triple|datalayout) = .*', "", source)
     for triple, name, multiply_add, call in (
-        ("x86_64-unknown-linux-gnu", "haswell", r"vfmadd\w+ps.*%ymm", r"call\w*\s+\*?(\w+)"),
+        ("x86_64-unknown-linux-gnu", "haswell", r"vfm(?:add|sub)\w+ps.*%ymm", r"call\w*\s+\*?([A-Za-z_]\w*)"),
         ("aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", r"\bbl\s+(\w+)"),
     ):
         machine = binding.Target.from_triple(triple).create_target_machine(cpu=name, opt=3, codemodel="small")
         assembly = machine.emit_assembly(binding.parse_assembly(source))
-        assert len(re.findall(multiply_add, assembly)) >= 16
-        called = {name for name in re.findall(call, assembly) if not re.search("numba|Py|ropekit|native", name)}
+        assert len(re.findall(multiply_add, assembly)) >= 4
+        called = {name for name in re.findall(call, assembly) if not re.search("numba|NRT|Py|ropekit|native", name)}
         assert called <= {"malloc", "free", "memcpy"}

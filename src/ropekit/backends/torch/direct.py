@@ -23,13 +23,14 @@ def rotate(
 ) -> Sequence[Tensor] | None:
     """None unless every array is a plain tensor that needs no gradient."""
     tensors = (*xs, *given.values()) if given else xs
-    key: Any = (plan.text, layout, inplace, *given)
+    key: Any = (plan.text, layout, inplace, *given) if given else (plan.text, layout, inplace)
+    addresses = []
     try:
         for t in tensors:
             if type(t) not in PLAIN or (t.requires_grad and is_grad_enabled()):
                 return None
             key += t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()
-        addresses = [t.data_ptr() for t in tensors]
+            addresses.append(t.data_ptr())
         prepared = launches.known.get(key)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
         return None
@@ -45,18 +46,20 @@ def rotate(
         check_boundaries(given["cu_seqlens"].tolist(), xs[0].shape[layout.index("s")])
     if guard:
         guard.check(addresses)
-        if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs):
-            raise ValueError("inplace=True cannot write an inference tensor outside inference mode: pass a clone")
+        for x in xs:
+            if x.is_inference() and not torch.is_inference_mode_enabled():
+                raise ValueError("inplace=True cannot write an inference tensor outside inference mode: pass a clone")
     if launch is None:
         return _rotate_copies(xs, plan, layout, offset, given, inplace)
 
+    ys: tuple[Tensor, ...] = ()
     if inplace:
-        ys = xs
+        ys = tuple(xs)
         addresses += addresses[: len(xs)]
         increment_version(xs)  # or gradients of other operations that saved them would go wrong in silence
     else:
-        ys = [empty_like(x) for x in xs]
-        for y in ys:
+        for x in xs:  # a comprehension would cost a call before Python 3.12
+            ys += (y := empty_like(x),)
             addresses.append(y.data_ptr())
     launch(offset, addresses, tensors, ys)
     return ys

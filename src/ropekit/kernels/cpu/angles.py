@@ -1,72 +1,76 @@
-"""Intrinsics that write one token's row of the buffer: the cos of its `pairs` pairs, and `to_sin` bytes on their sin.
+"""Intrinsics that write one token's row of the buffer: its pairs' cos, then their sin, each padded to whole vectors.
 
-`real` is the size of the type that the kernel computes in. Rows are padded to whole vectors.
+`real` is the size of the floats that the kernel computes in.
 """
 
 import math
 
+from . import job as j
 from .emit import F32, F64, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step
+from .sources import element
 
 
 @step(literals=1)
-def whole_angles(
-    e: Emitter, real: int, pairs: Value, row: Value, to_sin: Value, magnitude: Value, turns: Value, position: Value
-) -> None:
+def whole_angles(e: Emitter, real: int, job: Value, row: Value, position: Value) -> None:
     """For one integer position."""
-    with e.loop(I64(0), pairs, WIDTH) as i:
+    turns, magnitude, to_sin = e.word(job, j.TURNS), _magnitude(e, job), _to_sin(e, job)
+    with e.loop(I64(0), e.word(job, j.PAIRS), WIDTH) as i:
         # LLVM's plain product wraps. Numba's own signed one would be assumed never to overflow.
         phase = e.mul(e.splat(position), e.read(e.at(turns, i, 8), I64, WIDTH))
-        _write_cos_sin(e, real, phase, e.splat(e.bitcast(magnitude, F64)), e.at(row, i, real), to_sin)
+        _write_cos_sin(e, real, phase, magnitude, e.at(row, i, real), to_sin)
 
 
 @step()
-def add_coordinate(
-    e: Emitter,
-    pairs: Value,
-    scratch: Value,
-    axes: Value,
-    axis: Value,
-    turns: Value,
-    whole: Value,
-    rest_turns: Value,
-    rest: Value,
-) -> None:
+def add_coordinate(e: Emitter, job: Value, scratch: Value, axis: Value, whole: Value, rest: Value) -> None:
     """Notes the phases of the pairs that follow `axis`, at `whole + rest`. Axis 0 comes first, and takes every pair."""
-    with e.loop(I64(0), pairs, WIDTH) as i:
-        phase = e.mul(e.splat(whole), e.read(e.at(turns, i, 8), I64, WIDTH))
-        more = e.fmul(e.splat(rest), e.read(e.at(rest_turns, i, 8), F64, WIDTH))
-        # Between 2 and 4, the low 51 bits of a float64 are its fraction in fixed point.
-        bits = e.bitcast(e.fadd(e.fsub(more, e.math("rint", more)), constant(more, 3.0)), phase.type)
-        phase = e.add(phase, e.shl(bits, constant(bits, 13)))
-        # The lowest bit is far below any rounding error, so it is free to mark a NaN.
-        phase = e.or_(e.and_(phase, constant(phase, -2)), e.zext(e.is_nan(more), phase.type))
-        axis_lanes = e.splat(axis)
-        own = e.icmp_signed("==", e.read(e.at(axes, i, 8), I64, WIDTH), axis_lanes)
-        own = e.or_(own, e.icmp_signed("==", axis_lanes, constant(phase, 0)))
-        e.write(e.at(scratch, i, 8), e.select(own, phase, e.read(e.at(scratch, i, 8), I64, WIDTH)))
+    pairs, turns, rest_turns, axes = (e.word(job, index) for index in (j.PAIRS, j.TURNS, j.REST_TURNS, j.AXES))
+    fractional = e.fcmp_unordered("!=", rest, F64(0))
+    with e.if_else(fractional) as branches:
+        for branch, has_rest in zip(branches, (True, False), strict=True):
+            with branch, e.loop(I64(0), pairs, WIDTH) as i:
+                phase = e.mul(e.splat(whole), e.read(e.at(turns, i, 8), I64, WIDTH))
+                # The lowest bit is far below any rounding error, so it is free to mark a NaN.
+                phase = e.and_(phase, constant(phase, -2))
+                if has_rest:
+                    more = e.fmul(e.splat(rest), e.read(e.at(rest_turns, i, 8), F64, WIDTH))
+                    # Between 2 and 4, the low 51 bits of a float64 are its fraction in fixed point.
+                    bits = e.bitcast(e.fadd(e.fsub(more, e.math("rint", more)), constant(more, 3.0)), phase.type)
+                    phase = e.or_(e.add(phase, e.shl(bits, constant(bits, 13))), e.zext(e.is_nan(more), phase.type))
+                own = e.icmp_signed("==", e.read(e.at(axes, i, 8), I64, WIDTH), e.splat(axis))
+                own = e.or_(own, e.splat(e.icmp_signed("==", axis, I64(0))))
+                e.write(e.at(scratch, i, 8), e.select(own, phase, e.read(e.at(scratch, i, 8), I64, WIDTH)))
 
 
 @step(literals=1)
-def noted_angles(
-    e: Emitter, real: int, pairs: Value, row: Value, to_sin: Value, magnitude: Value, scratch: Value
-) -> None:
+def noted_angles(e: Emitter, real: int, job: Value, row: Value, scratch: Value) -> None:
     """For the phases that `add_coordinate` noted."""
-    with e.loop(I64(0), pairs, WIDTH) as i:
+    magnitude, to_sin = _magnitude(e, job), _to_sin(e, job)
+    with e.loop(I64(0), e.word(job, j.PAIRS), WIDTH) as i:
         phase = e.read(e.at(scratch, i, 8), I64, WIDTH)
-        scale = e.splat(e.bitcast(magnitude, F64))
         marked = e.icmp_signed("!=", e.and_(phase, constant(phase, 1)), constant(phase, 0))
-        _write_cos_sin(e, real, phase, e.select(marked, constant(scale, math.nan), scale), e.at(row, i, real), to_sin)
+        scale = e.select(marked, constant(magnitude, math.nan), magnitude)
+        _write_cos_sin(e, real, phase, scale, e.at(row, i, real), to_sin)
 
 
 @step(literals=1)
-def copy_table(e: Emitter, real: int, pairs: Value, row: Value, table: Value, sign: Value) -> None:
-    """Copies a row of the caller's table, times `sign`. Any NaN becomes the plain one, which rounding relies on."""
-    kind = real_type(real)
-    full = e.and_(pairs, I64(-WIDTH))
+def copy_tables(e: Emitter, real: int, job: Value, row: Value, batch_row: Value, token: Value, head: Value) -> None:
+    """From the caller's tables. Any NaN becomes the plain one, which the rounding of bfloat16 relies on."""
+    kind, pairs, sin_row = real_type(real), e.word(job, j.PAIRS), e.add(row, _to_sin(e, job))
+    cos, sin = (element(e, job, I64(source), batch_row, token, head) for source in (j.COS, j.SIN))
+    sign, full = e.sitofp(e.word(job, j.SIGN), kind), e.and_(pairs, I64(-WIDTH))
     for start, stop, width in ((I64(0), full, WIDTH), (full, pairs, 1)):
         with e.loop(start, stop, width) as i:
-            value = e.fmul(e.read(e.at(table, i, real), kind, width), e.splat(e.sitofp(sign, kind), width))
-            e.write(e.at(row, i, real), e.select(e.is_nan(value), constant(value, math.nan), value))
+            for table, target, factor in ((cos, row, kind(1)), (sin, sin_row, sign)):
+                value = e.fmul(e.read(e.at(table, i, real), kind, width), e.splat(factor, width))
+                e.write(e.at(target, i, real), e.select(e.is_nan(value), constant(value, math.nan), value))
+
+
+def _magnitude(e: Emitter, job: Value) -> Value:
+    return e.splat(e.bitcast(e.word(job, j.MAGNITUDE), F64))
+
+
+def _to_sin(e: Emitter, job: Value) -> Value:
+    return e.lshr(e.word(job, j.ROW_SIZE), I64(1))
 
 
 def _write_cos_sin(e: Emitter, real: int, phase: Value, magnitude: Value, address: Value, to_sin: Value) -> None:

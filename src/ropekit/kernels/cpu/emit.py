@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 Value: TypeAlias = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-POINTER = I8.as_pointer()
+POINTER, VOID = I8.as_pointer(), ir.VoidType()
 
 WIDTH = 16
 """Pairs in a full vector step. `plan.PADDING` is a multiple of it."""
@@ -39,6 +39,13 @@ class Emitter:
         kind = ir.VectorType(kind, count) if count else kind
         return self.load(self.inttoptr(address, kind.as_pointer()), align=1)
 
+    def word(self, address: Value, index: Value | int) -> Value:
+        return self.read(self.at(address, I64(index) if isinstance(index, int) else index, 8), I64)
+
+    def prefetch(self, address: Value, *, write: bool) -> None:
+        """A hint, which is harmless at any address."""
+        self.extern("llvm.prefetch.p0", VOID, self.inttoptr(address, POINTER), I32(int(write)), I32(3), I32(1))
+
     def write(self, address: Value, value: Value) -> Value:
         return self.store(value, self.inttoptr(address, value.type.as_pointer()), align=1)
 
@@ -53,6 +60,9 @@ class Emitter:
         kind = ir.FunctionType(returns, [arg.type for arg in args])
         return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
 
+    def call_address(self, address: Value, returns: Any, *args: Value) -> Value:
+        return self.call(self.inttoptr(address, ir.FunctionType(returns, [a.type for a in args]).as_pointer()), args)
+
     def math(self, name: str, *args: Value) -> Value:
         kind = args[0].type
         return self.extern(f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *args)
@@ -65,8 +75,15 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, stride: int = 1) -> Iterator[Value]:
+        """Unrolled only if its bounds are constants: elsewhere that costs time, both to compile and to run."""
         with cgutils.for_range_slice(self.builder, start, stop, I64(stride), I64) as (index, _):
             yield index
+            end = self.block
+        if not isinstance(stop, ir.Constant):
+            # LLVM wants a loop's metadata to list itself first. The name keeps llvmlite from sharing the node.
+            node = self.module.add_metadata([f"loop {len(self.module.metadata)}"])
+            node.operands = (node, self.module.add_metadata(["llvm.loop.unroll.disable"]))
+            end.terminator.set_metadata("llvm.loop", node)
 
 
 def like(value: Value, element: Any) -> Any:
@@ -93,6 +110,7 @@ def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[...
 
             def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Value:
                 values = cgutils.unpack_tuple(builder, packed[0])[literals:]
+                values = [builder.ptrtoint(v, I64) if isinstance(v.type, ir.PointerType) else v for v in values]
                 result = emit(Emitter(context, builder), *(kind.literal_value for kind in kinds[:literals]), *values)
                 return context.get_dummy_value() if returns is types.void else result
 
@@ -101,9 +119,3 @@ def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[...
         return intrinsic(prefer_literal=True)(typer)
 
     return decorate
-
-
-read_int32 = step(returns=types.int64)(lambda e, address: e.sext(e.read(address, I32), I64))
-read_int64 = step(returns=types.int64)(lambda e, address: e.read(address, I64))
-read_float32 = step(returns=types.float64)(lambda e, address: e.fpext(e.read(address, F32), F64))
-read_float64 = step(returns=types.float64)(lambda e, address: e.read(address, F64))

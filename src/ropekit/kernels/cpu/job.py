@@ -1,4 +1,4 @@
-"""The format of a job: the 64-bit words that tell the compiled loop what to do.
+"""The format of a job: the 64-bit words that tell the compiled loops what to do.
 
 A header, a block for each source and a block for each operand are the same for all calls of the same shapes. What
 changes comes last: the int offset, and the addresses of the inputs, the sources and the outputs.
@@ -6,60 +6,76 @@ changes comes last: the int offset, and the addresses of the inputs, the sources
 
 import struct
 
-from ...plan import Phases
-from .. import READABLE, SLOTS, Call, Source
+from ...layout import ITEMSIZE
+from ...plan import PADDING, Phases
+from .. import READABLE, SLOTS, Call
 
 (
-    KERNEL,  # the compiled loop's address, for the threads
-    BATCH,
+    LOOP,  # the address of the compiled outer loop, for the threads
+    TURN,  # and of the inner one
     LENGTH,
-    HEAD_DIM,
-    START,
     PAIRS,
+    START,  # in bytes, as are the next three
+    STOP,
+    HEAD_SIZE,
+    ROW_SIZE,  # of one token's cos and sin in the buffer
+    TILE,  # how many tokens' rows are made at a time
     OPERANDS,
-    OUTPUTS,  # the index of the first output's address
-    TILE,  # how many tokens' cos and sin are made at a time
     SEQUENCES,
     TABLE_HEADS,
     SIGN,
-    COORDINATES,  # 1 where one position serves every pair
+    COORDINATES,  # 0 without positions; 1 where one position serves every pair
     TURNS,  # this and the next two: the addresses of the plan's phases
     REST_TURNS,
     AXES,
     MAGNITUDE,  # the bits of a float64
+    INT_OFFSET,  # the index of its word
     HEADER_WORDS,
-) = range(18)
+) = range(20)
 
 # A source's block: the index of the word with its address (0 if it is absent), an index into READABLE, its strides.
 INDEX, DTYPE, BATCH_STRIDE, TOKEN_STRIDE, HEAD_STRIDE, SOURCE_WORDS = range(6)
 INT64, INT32, FLOAT64, FLOAT32 = range(len(READABLE))
 POSITIONS, OFFSET, BOUNDARIES, COS, SIN, FIRST_OPERAND = (HEADER_WORDS + SOURCE_WORDS * i for i in range(6))
 
-# An operand's block: its number of heads, the input's three strides, the output's three strides.
-HEADS, SOURCE_STRIDES, TARGET_STRIDES, OPERAND_WORDS = 0, 1, 4, 7
+# An operand's block. For the input and the output: the index of the word with its address, and its strides.
+X_INDEX, X_BATCH, X_TOKEN, X_HEAD, Y_INDEX, Y_BATCH, Y_TOKEN, Y_HEAD = range(8)
+# How many heads share a row of the buffer, and whether they are the outer loop.
+HEADS, BY_HEAD, OPERAND_WORDS = range(8, 11)
+
+_BUFFER_BYTES = 65536
+"""A tile's rows take at most this. A buffer that fits the L1 cache is slower head by head, since its runs are short."""
 
 
-def fixed_part(call: Call, kernel: int, tile: int, phases: Phases) -> bytes:
-    per_axis = call.sources.get("positions", Source()).strides[2] != 0
-    first_source = FIRST_OPERAND + (OPERAND_WORDS + 1) * len(call.operands) + 1
+def row_size(pairs: int, dtype: str) -> int:
+    return 2 * max(ITEMSIZE[dtype], 4) * max(pairs + -pairs % PADDING, PADDING)
+
+
+def fixed_part(call: Call, loop: int, turn: int, phases: Phases) -> bytes:
+    count, size = len(call.operands), ITEMSIZE[call.dtype]
+    changing = FIRST_OPERAND + OPERAND_WORDS * count
+    first_source = changing + 1 + count
+    positions = call.sources.get("positions")
     header = {
-        KERNEL: kernel,
-        BATCH: call.batch,
+        LOOP: loop,
+        TURN: turn,
         LENGTH: call.length,
-        HEAD_DIM: call.head_dim,
-        START: call.plan.start,
         PAIRS: call.pairs,
-        OPERANDS: len(call.operands),
-        OUTPUTS: first_source + len(call.sources),
-        TILE: tile,
+        START: call.plan.start * size,
+        STOP: (call.plan.start + 2 * call.pairs) * size,
+        HEAD_SIZE: call.head_dim * size,
+        ROW_SIZE: row_size(call.pairs, call.dtype),
+        TILE: min(max(_BUFFER_BYTES // row_size(call.pairs, call.dtype), 1), call.length),
+        OPERANDS: count,
         SEQUENCES: call.sequences,
         TABLE_HEADS: call.table_heads,
         SIGN: call.plan.sign,
-        COORDINATES: call.plan.coordinates if per_axis else 1,
+        COORDINATES: 0 if positions is None else call.plan.coordinates if positions.strides[2] else 1,
         TURNS: phases.whole.ctypes.data,
         REST_TURNS: phases.rest.ctypes.data,
         AXES: phases.axes.ctypes.data,
         MAGNITUDE: struct.unpack("q", struct.pack("d", call.plan.magnitude))[0],
+        INT_OFFSET: changing,
     }
     words = [header[index] for index in range(HEADER_WORDS)]
     for slot in SLOTS:
@@ -67,8 +83,10 @@ def fixed_part(call: Call, kernel: int, tile: int, phases: Phases) -> bytes:
             words += first_source + list(call.sources).index(slot), READABLE.index(source.dtype), *source.strides
         else:
             words += [0] * SOURCE_WORDS
-    for operand in call.operands:
-        words += operand.heads, *operand.source, *operand.target
+    for n, operand in enumerate(call.operands):
+        words += changing + 1 + n, *operand.source, first_source + len(call.sources) + n, *operand.target
+        heads, (_, token_stride, head_stride) = 1 if call.table_heads > 1 else operand.heads, operand.source
+        words += heads, heads == 1 or 0 < abs(token_stride) < abs(head_stride)
     return struct.pack(f"{len(words)}q", *words)
 
 

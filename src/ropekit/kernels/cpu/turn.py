@@ -1,52 +1,79 @@
-"""The intrinsics that turn heads by rows of the buffer, and copy the features that do not turn."""
+"""The CPU kernel's inner loop, which turns a tile of one operand by the rows of the buffer.
 
-from numba.core import cgutils
+It is compiled for each dtype, pairing and number of pairs, so that a head is straight code. It is kept apart from
+`loop` because it takes a tenth of the time to compile.
+"""
+
+from collections.abc import Callable
+
+from numba import types
 
 from ...layout import FLOATS, ITEMSIZE
-from .emit import F32, I16, I32, I64, POINTER, WIDTH, Emitter, Value, constant, like, real_type, step
+from . import job as j
+from .emit import F32, I16, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step
 from .halves import narrow, widen
 
+SIGNATURE = types.void(*[types.int64] * 6)
+_LINE = 64
+_AHEAD = 2048
+"""How many bytes ahead to prefetch. The processor's own prefetcher stops at the end of each page."""
 
-@step(literals=2)
-def turn_heads(
+
+def specialise(dtype: str, pairing: str, pairs: int) -> Callable[..., None]:
+    """The source of one inner loop. Its closure holds only ints, since Numba's disk cache keys on it."""
+    code, adjacent = FLOATS.index(dtype), int(pairing == "adjacent")
+
+    def turn(operand: int, x: int, y: int, rows: int, tokens: int, heads: int) -> None:
+        _turn_tile(code, adjacent, pairs, operand, x, y, rows, tokens, heads)
+
+    return turn
+
+
+@step(literals=3)
+def _turn_tile(
     e: Emitter,
-    dtype_index: int,
+    code: int,
     adjacent: int,
-    pairs: Value,
-    count: Value,
+    pairs: int,
+    operand: Value,
     x: Value,
-    x_step: Value,
     y: Value,
-    y_step: Value,
-    row: Value,
-    row_step: Value,
-    to_sin: Value,
+    rows: Value,
+    tokens: Value,
+    heads: Value,
 ) -> None:
-    """Turns `count` heads from `x` into `y`. Each lies its step, in bytes, after the last."""
-    dtype = FLOATS[dtype_index]
+    """Walks the tile in memory order. `operand` is the address of its block in the job."""
+    dtype = FLOATS[code]
+    to_sin = j.row_size(pairs, dtype) // 2
+    by_head = e.icmp_signed("!=", e.word(operand, j.BY_HEAD), I64(0))
+    of_token = tokens, e.word(operand, j.X_TOKEN), e.word(operand, j.Y_TOKEN), I64(2 * to_sin)
+    of_head = heads, e.word(operand, j.X_HEAD), e.word(operand, j.Y_HEAD), I64(0)
+    outer_count, *outer_steps = (e.select(by_head, h, t) for t, h in zip(of_token, of_head, strict=True))
+    inner_count, *inner_steps = (e.select(by_head, t, h) for t, h in zip(of_token, of_head, strict=True))
+    with e.loop(I64(0), outer_count) as outer:
+        firsts = [e.at(first, outer, stride) for first, stride in zip((x, y, rows), outer_steps, strict=True)]
+        with e.loop(I64(0), inner_count) as inner:
+            source, target, row = (
+                e.at(first, inner, stride) for first, stride in zip(firsts, inner_steps, strict=True)
+            )
+            with e.loop(I64(_AHEAD), I64(_AHEAD + 2 * pairs * ITEMSIZE[dtype]), _LINE) as ahead:
+                e.prefetch(e.add(source, ahead), write=False)
+                e.prefetch(e.add(target, ahead), write=True)
+            _turn_head(e, dtype, bool(adjacent), pairs, source, target, row, to_sin)
+
+
+def _turn_head(e: Emitter, dtype: str, adjacent: bool, pairs: int, x: Value, y: Value, row: Value, to_sin: int) -> None:
     size = ITEMSIZE[dtype]
-    gap = e.mul(pairs, I64(size))
-    with e.loop(I64(0), count) as n:
-        source, target, cos = e.at(x, n, x_step), e.at(y, n, y_step), e.at(row, n, row_step)
 
-        def turn(i: Value, width: int) -> None:
-            addresses = (e.at(head, i, size * (1 + adjacent)) for head in (source, target))
-            _turn(e, dtype, bool(adjacent), width, gap, e.at(cos, i, max(size, 4)), to_sin, *addresses)
+    def turn(first: Value, width: int) -> None:
+        source, target = (e.at(head, first, size * (1 + adjacent)) for head in (x, y))
+        _turn(e, dtype, adjacent, width, I64(pairs * size), e.at(row, first, max(size, 4)), I64(to_sin), source, target)
 
-        with e.loop(I64(0), e.and_(pairs, I64(-WIDTH)), WIDTH) as i:
-            turn(i, WIDTH)
-        with e.nonzero(e.and_(pairs, I64(WIDTH - 1))):
-            for width in (8, 4, 2, 1):
-                with e.nonzero(e.and_(pairs, I64(width))):
-                    turn(e.and_(pairs, I64(-2 * width)), width)
-
-
-@step()
-def copy_heads(e: Emitter, size: Value, count: Value, x: Value, x_step: Value, y: Value, y_step: Value) -> None:
-    """Copies `size` bytes of each of `count` heads."""
-    with e.nonzero(size), e.loop(I64(0), count) as n:
-        target, source = e.inttoptr(e.at(y, n, y_step), POINTER), e.inttoptr(e.at(x, n, x_step), POINTER)
-        cgutils.raw_memcpy(e.builder, target, source, size, 1)
+    with e.loop(I64(0), I64(pairs & -WIDTH), WIDTH) as first:
+        turn(first, WIDTH)
+    for width in (8, 4, 2, 1):
+        if pairs & width:
+            turn(I64(pairs & -2 * width), width)
 
 
 def _turn(
