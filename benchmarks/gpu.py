@@ -8,7 +8,7 @@ import torch
 
 from ropekit import Rope
 
-from .harness import BASE, Setting, Table, checked, compiled, eager, race
+from .harness import BASE, Copy, Setting, Table, checked, compiled, eager, race
 
 
 def ropekit(setting):
@@ -19,16 +19,6 @@ def ropekit(setting):
 def formula(setting, wrap=lambda fn: fn):
     fn, (cos, sin) = wrap(eager), setting.tables()
     return None if setting.mode == "in place" else lambda q, k: fn(q, k, cos, sin)
-
-
-class Copy(torch.autograd.Function):
-    """The limit: one device copy in each direction."""
-
-    @staticmethod
-    def forward(ctx, q, k):
-        return q.clone(), k.clone()
-
-    backward = forward
 
 
 def liger(setting):

@@ -60,6 +60,16 @@ def eager(q, k, cos, sin):
     return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
 
 
+class Copy(torch.autograd.Function):
+    """The limit: one copy in each direction."""
+
+    @staticmethod
+    def forward(ctx, q, k):
+        return q.clone(), k.clone()
+
+    backward = forward
+
+
 def in_place(fn):
     """For a contender without an in-place form: its result, copied back."""
     return lambda q, k, *more: [x.copy_(y) for x, y in zip((q, k), fn(q, k, *more), strict=True)]

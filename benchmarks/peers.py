@@ -7,7 +7,7 @@ from rotary_embedding_torch import RotaryEmbedding
 
 from ropekit import Rope
 
-from .harness import BASE, HEADS, changing_offsets, compiled, eager, in_place
+from .harness import BASE, HEADS, Copy, changing_offsets, compiled, eager, in_place
 
 
 def ropekit(setting, pairing="half"):
@@ -20,7 +20,7 @@ def ropekit(setting, pairing="half"):
 
 
 def clone(setting):
-    return lambda q, k: (q.clone(), k.clone()), None
+    return Copy.apply if setting.mode == "with backward" else lambda q, k: (q.clone(), k.clone()), None
 
 
 def eager_formula(setting, wrap=lambda fn: fn):

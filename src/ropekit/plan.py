@@ -65,7 +65,7 @@ def parse(text: str) -> Plan:
     if not more:
         return plan
     head_dim, magnitude, frequencies, coordinates, axes = more
-    return replace(
+    plan = replace(
         plan,
         head_dim=int(head_dim),
         magnitude=float(magnitude),
@@ -73,6 +73,9 @@ def parse(text: str) -> Plan:
         coordinates=int(coordinates),
         axes=tuple(int(axis) for axis in axes.split(",") if axis),
     )
+    if not all(0 <= axis < plan.coordinates for axis in plan.axes):  # the GPU kernel indexes `coords` by them
+        raise ValueError(f"the plan's axes must be among its {plan.coordinates} coordinates, got {plan.axes}")
+    return plan
 
 
 @lru_cache(maxsize=256)

@@ -113,6 +113,7 @@ def test_the_first_plan_format_is_read_by_the_operator():
         "ropekit-plan-9;half;0;1",
         "ropekit-plan-1;half;-2;1;4;1.0;1.0;0;",
         "ropekit-plan-1;half;0;1;4;1.0;1.0,1.0,1.0;0;",
+        "ropekit-plan-1;half;0;1;4;1.0;1.0,1.0;2;0,2",
         "ropekit-plan-1;half;0;1",
     ],
 )

@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..configs import Description, describe
+from ..configs import describe
+from ..configs.description import Description
 from ..rope import Rope
 from .terminal import CommandError
 

@@ -9,8 +9,6 @@ from ..scalars import integer
 from . import reader, sources
 from .description import ConfigError, Description, Layer
 
-__all__ = ["ConfigError", "Description", "Layer", "build", "describe"]
-
 T = TypeVar("T")
 
 _ARGUMENTS = tuple(field.name for field in fields(Layer))

@@ -33,14 +33,14 @@ class Emitter:
         return getattr(self.builder, name)
 
     def at(self, address: Value, index: Value, size: Value | int) -> Value:
-        return self.add(address, self.mul(index, I64(size) if isinstance(size, int) else size))
+        return self.add(address, self.mul(index, _word(size)))
 
     def read(self, address: Value, kind: Any, count: int = 0) -> Value:
         kind = ir.VectorType(kind, count) if count else kind
         return self.load(self.inttoptr(address, kind.as_pointer()), align=1)
 
     def word(self, address: Value, index: Value | int) -> Value:
-        return self.read(self.at(address, I64(index) if isinstance(index, int) else index, 8), I64)
+        return self.read(self.at(address, _word(index), 8), I64)
 
     def prefetch(self, address: Value, *, write: bool) -> None:
         """A hint, which is harmless at any address."""
@@ -74,9 +74,9 @@ class Emitter:
         return self.if_then(self.icmp_signed("!=", value, I64(0)))
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, stride: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, stride: Value | int = 1) -> Iterator[Value]:
         """Unrolled only if its bounds are constants: elsewhere that costs time, both to compile and to run."""
-        with cgutils.for_range_slice(self.builder, start, stop, I64(stride), I64) as (index, _):
+        with cgutils.for_range_slice(self.builder, start, stop, _word(stride), I64) as (index, _):
             yield index
             end = self.block
         if not isinstance(stop, ir.Constant):
@@ -84,6 +84,10 @@ class Emitter:
             node = self.module.add_metadata([f"loop {len(self.module.metadata)}"])
             node.operands = (node, self.module.add_metadata(["llvm.loop.unroll.disable"]))
             end.terminator.set_metadata("llvm.loop", node)
+
+
+def _word(value: Value | int) -> Value:
+    return I64(value) if isinstance(value, int) else value
 
 
 def like(value: Value, element: Any) -> Any:

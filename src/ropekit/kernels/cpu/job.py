@@ -40,11 +40,13 @@ POSITIONS, OFFSET, BOUNDARIES, COS, SIN, FIRST_OPERAND = (HEADER_WORDS + SOURCE_
 
 # An operand's block. For the input and the output: the index of the word with its address, and its strides.
 X_INDEX, X_BATCH, X_TOKEN, X_HEAD, Y_INDEX, Y_BATCH, Y_TOKEN, Y_HEAD = range(8)
-# How many heads share a row of the buffer, and whether they are the outer loop.
-HEADS, BY_HEAD, OPERAND_WORDS = range(8, 11)
+# How many heads share a row of the buffer, and how many of them are turned before the next token's.
+HEADS, GROUP, OPERAND_WORDS = range(8, 11)
 
 _BUFFER_BYTES = 65536
 """A tile's rows take at most this. A buffer that fits the L1 cache is slower head by head, since its runs are short."""
+_GROUP = 2
+"""For memory ordered by head. More heads share each load of a row, but their streams compete for the same cache sets."""
 
 
 def row_size(pairs: int, dtype: str) -> int:
@@ -86,7 +88,7 @@ def fixed_part(call: Call, loop: int, turn: int, phases: Phases) -> bytes:
     for n, operand in enumerate(call.operands):
         words += changing + 1 + n, *operand.source, first_source + len(call.sources) + n, *operand.target
         heads, (_, token_stride, head_stride) = 1 if call.table_heads > 1 else operand.heads, operand.source
-        words += heads, heads == 1 or 0 < abs(token_stride) < abs(head_stride)
+        words += heads, _GROUP if 0 < abs(token_stride) < abs(head_stride) else max(heads, 1)
     return struct.pack(f"{len(words)}q", *words)
 
 

@@ -42,24 +42,18 @@ def _turn_tile(
     tokens: Value,
     heads: Value,
 ) -> None:
-    """Walks the tile in memory order. `operand` is the address of its block in the job."""
-    dtype = FLOATS[code]
-    to_sin = j.row_size(pairs, dtype) // 2
-    by_head = e.icmp_signed("!=", e.word(operand, j.BY_HEAD), I64(0))
-    of_token = tokens, e.word(operand, j.X_TOKEN), e.word(operand, j.Y_TOKEN), I64(2 * to_sin)
-    of_head = heads, e.word(operand, j.X_HEAD), e.word(operand, j.Y_HEAD), I64(0)
-    outer_count, *outer_steps = (e.select(by_head, h, t) for t, h in zip(of_token, of_head, strict=True))
-    inner_count, *inner_steps = (e.select(by_head, t, h) for t, h in zip(of_token, of_head, strict=True))
-    with e.loop(I64(0), outer_count) as outer:
-        firsts = [e.at(first, outer, stride) for first, stride in zip((x, y, rows), outer_steps, strict=True)]
-        with e.loop(I64(0), inner_count) as inner:
-            source, target, row = (
-                e.at(first, inner, stride) for first, stride in zip(firsts, inner_steps, strict=True)
-            )
+    """Walks the tile group by group of heads. `operand` is the address of its block in the job."""
+    dtype, row_size = FLOATS[code], j.row_size(pairs, FLOATS[code])
+    x_token, y_token, x_head, y_head, group = (
+        e.word(operand, index) for index in (j.X_TOKEN, j.Y_TOKEN, j.X_HEAD, j.Y_HEAD, j.GROUP)
+    )
+    with e.loop(I64(0), heads, group) as first, e.loop(I64(0), tokens) as token:
+        with e.loop(first, e.extern("llvm.smin.i64", I64, e.add(first, group), heads)) as head:
+            source, target = e.at(e.at(x, token, x_token), head, x_head), e.at(e.at(y, token, y_token), head, y_head)
             with e.loop(I64(_AHEAD), I64(_AHEAD + 2 * pairs * ITEMSIZE[dtype]), _LINE) as ahead:
                 e.prefetch(e.add(source, ahead), write=False)
                 e.prefetch(e.add(target, ahead), write=True)
-            _turn_head(e, dtype, bool(adjacent), pairs, source, target, row, to_sin)
+            _turn_head(e, dtype, bool(adjacent), pairs, source, target, e.at(rows, token, row_size), row_size // 2)
 
 
 def _turn_head(e: Emitter, dtype: str, adjacent: bool, pairs: int, x: Value, y: Value, row: Value, to_sin: int) -> None:
