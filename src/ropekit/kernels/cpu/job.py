@@ -46,7 +46,7 @@ HEADS, GROUP, OPERAND_WORDS = range(8, 11)
 _BUFFER_BYTES = 65536
 """A tile's rows take at most this. A buffer that fits the L1 cache is slower head by head, since its runs are short."""
 _GROUP = 2
-"""For memory ordered by head. More heads share each load of a row, but their streams compete for the same cache sets."""
+"""For memory ordered by head. More heads share each load of a row, but their streams compete for cache sets."""
 
 
 def row_size(pairs: int, dtype: str) -> int:

@@ -48,7 +48,8 @@ def _turn_tile(
         e.word(operand, index) for index in (j.X_TOKEN, j.Y_TOKEN, j.X_HEAD, j.Y_HEAD, j.GROUP)
     )
     with e.loop(I64(0), heads, group) as first, e.loop(I64(0), tokens) as token:
-        with e.loop(first, e.extern("llvm.smin.i64", I64, e.add(first, group), heads)) as head:
+        last = e.extern("llvm.smin.i64", I64, e.add(first, group), heads)
+        with e.loop(first, last) as head:
             source, target = e.at(e.at(x, token, x_token), head, x_head), e.at(e.at(y, token, y_token), head, y_head)
             with e.loop(I64(_AHEAD), I64(_AHEAD + 2 * pairs * ITEMSIZE[dtype]), _LINE) as ahead:
                 e.prefetch(e.add(source, ahead), write=False)
