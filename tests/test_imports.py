@@ -20,7 +20,7 @@ LEVELS = [
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 
 
-@pytest.mark.parametrize("part", LEVEL)
+@pytest.mark.parametrize("part", sorted(LEVEL))
 def test_imports_run_one_way(part):
     assert {path.stem for path in PACKAGE.glob("*")} - {"py", "__pycache__"} == set(LEVEL)
     for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
