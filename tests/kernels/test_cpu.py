@@ -15,6 +15,7 @@ import torch
 from llvmlite import binding
 
 from ropekit import Rope, rotate
+from ropekit.backends import numpy as numpy_backend
 from ropekit.kernels import cpu
 from tests import oracle
 from tests.cases import CASES, DTYPES
@@ -36,6 +37,22 @@ def test_any_split_of_the_tokens_among_threads_keeps_the_promise(case, monkeypat
     monkeypatch.setattr("ropekit.backends.launches.known", {})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     run_numpy(case)
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize(("dtype", "pairs"), [("float32", 32), ("float32", 20), ("float16", 24), ("float64", 7)])
+def test_writes_past_the_caches_are_right_at_any_alignment(pairing, dtype, pairs, monkeypatch):
+    monkeypatch.setattr(cpu, "_STREAM_BYTES", 0)
+    monkeypatch.setattr("ropekit.backends.launches.known", {})
+    x = np.random.default_rng(0).uniform(-1, 1, (3, 5, 2 * pairs)).astype(dtype)
+    for skip in range(0, 64, 8):
+        memory = np.zeros(x.nbytes + 128, np.uint8)
+        y = np.ndarray(x.shape, dtype, memory, -memory.ctypes.data % 64 + skip)
+        monkeypatch.setattr(numpy_backend, "_empty_like", lambda x, y=y: y)
+        assert Rope(2 * pairs, pairing=pairing)(x, layout="hsd") is y
+        assert_near(y, oracle.rotated(x, range(5), pairing=pairing), 2**-11 + 2e-6 if dtype == "float16" else 2e-6)
+        y[...] = 0
+        assert not memory.any()
 
 
 def test_calls_from_several_threads_are_right():
@@ -173,8 +190,12 @@ def test_a_processor_without_float16_instructions_rounds_every_value_as_numpy_do
 @pytest.mark.parametrize(
     ("part", "arguments"),
     [(cpu.loop, (4,))]
-    + [(cpu.turn, (dtype, "half", pairs)) for dtype in ("float32", "float16", "bfloat16") for pairs in (36, 64)]
-    + [(cpu.turn, ("bfloat16", "adjacent", pairs)) for pairs in (40, 48, 96)],
+    + [
+        (cpu.turn, (dtype, "half", pairs, pairs == 64))
+        for dtype in ("float32", "float16", "bfloat16")
+        for pairs in (36, 64)
+    ]
+    + [(cpu.turn, ("bfloat16", "adjacent", pairs, pairs == 48)) for pairs in (40, 48, 96)],
 )
 def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, arguments):
     binding.initialize_all_targets()

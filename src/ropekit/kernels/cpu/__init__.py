@@ -14,19 +14,22 @@ from .disk import compiled
 
 _BYTES_PER_THREAD = 131072
 """Waking a thread for less costs more than it gains."""
+_STREAM_BYTES = 2**24
+"""An output this large would not stay in the caches. Writing past them saves reading each line first."""
 
 
 class Launch:
     """Runs calls of one `Call`'s shapes."""
 
     def __init__(self, call: Call) -> None:
-        size = ITEMSIZE[call.dtype]
-        outer, inner = _loop(max(size, 4)).address, _turn(call.dtype, call.plan.pairing, call.pairs).address
+        size, self._tokens = ITEMSIZE[call.dtype], call.batch * call.length
+        total = self._tokens * sum(operand.heads for operand in call.operands) * call.head_dim * size
+        # Features that stay are copied by plain writes, which must not share a line with streamed ones.
+        streams = total >= _STREAM_BYTES and not call.inplace and 2 * call.pairs == call.head_dim
+        outer, inner = _loop(max(size, 4)).address, _turn(call.dtype, call.plan.pairing, call.pairs, streams).address
         self._phases = phases(call.plan.text)  # keeps alive what the job points to
         self._fixed = job.fixed_part(call, outer, inner, self._phases)
         self._pack = job.changing_part(call).pack
-        self._tokens = call.batch * call.length
-        total = self._tokens * sum(operand.heads for operand in call.operands) * call.head_dim * size
         self._threads = min(total // _BYTES_PER_THREAD, self._tokens)
 
     def __call__(self, offset: int, addresses: Sequence[int], *arrays: object) -> None:
@@ -46,6 +49,6 @@ def _loop(real: int) -> Any:
 
 
 @cache
-def _turn(dtype: str, pairing: str, pairs: int) -> Any:
-    source = turn.specialise(dtype, pairing, pairs)
-    return compiled(partial(numba.cfunc, turn.SIGNATURE), source, f"turn_{dtype}_{pairing}_{pairs}")
+def _turn(dtype: str, pairing: str, pairs: int, streams: bool) -> Any:
+    source = turn.specialise(dtype, pairing, pairs, streams)
+    return compiled(partial(numba.cfunc, turn.SIGNATURE), source, f"turn_{dtype}_{pairing}_{pairs}_{streams}")

@@ -1,6 +1,6 @@
 """Shorthands for writing Numba intrinsics as LLVM vector code.
 
-The code is target-neutral: LLVM lowers it to AVX-512, AVX2 or NEON. Pointers are integers, and no access assumes
+The code is target-neutral: LLVM lowers it to AVX-512, AVX2 or NEON. Pointers are integers, and only `stream` assumes
 any alignment.
 """
 
@@ -48,6 +48,12 @@ class Emitter:
 
     def write(self, address: Value, value: Value) -> Value:
         return self.store(value, self.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def stream(self, address: Value, value: Value, alignment: int) -> None:
+        """A write past the caches. It needs a fence afterwards."""
+        store = self.write(address, value)
+        store.align = alignment
+        store.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
 
     def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))

@@ -1,4 +1,7 @@
-"""Conversions between float32 vectors and the 16 bits of float16 and bfloat16. Rounding is to nearest, ties to even."""
+"""Conversions between float32 vectors and the 16 bits of float16 and bfloat16. Rounding is to nearest, ties to even.
+
+Wider dtypes pass through.
+"""
 
 from llvmlite import ir
 
@@ -6,6 +9,8 @@ from .emit import F32, I16, I32, Emitter, Value, constant, like
 
 
 def widen(e: Emitter, bits: Value, dtype: str) -> Value:
+    if dtype in ("float32", "float64"):
+        return bits
     if dtype == "float16" and _converts_float16(e):
         return e.fpext(e.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
     words = e.zext(bits, like(bits, I32))
@@ -20,6 +25,8 @@ def widen(e: Emitter, bits: Value, dtype: str) -> Value:
 
 
 def narrow(e: Emitter, value: Value, dtype: str) -> Value:
+    if dtype in ("float32", "float64"):
+        return value
     if dtype == "bfloat16":
         # In integers, because the processors' own conversion flushes subnormals. A NaN would break only if its low
         # half were set, and none is: inputs are bfloat16, and the buffer holds plain NaNs.
