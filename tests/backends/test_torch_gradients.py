@@ -46,7 +46,9 @@ def test_a_shift_has_gradients():
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
 @pytest.mark.parametrize("shape", [(3, 2), (1, 3, 2), (2, 3, 2), (1, 3, 2, 2), (2, 3, 1, 2)])
-def test_gradients_reach_tables(pairing, shape):
+@pytest.mark.parametrize("piece", [10**6, 40], ids=["whole", "in pieces"])
+def test_gradients_reach_tables(pairing, shape, piece, monkeypatch):
+    monkeypatch.setattr("ropekit.backends.torch.gradients._PIECE", piece)
     inputs = (
         randn(2, 2, 3, 6),
         randn(2, 2, 3, 6, grad=False),

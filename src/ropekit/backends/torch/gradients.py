@@ -1,6 +1,6 @@
 """The backward pass, shared by the `autograd.Function` and the operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from ...layout import TABLES, Given, compute_dtype, given_layout
 from ...plan import Plan, transposed
 from ..portable import as_bshd, split_pairs
+
+_PIECE = 2**19
 
 
 def save(
@@ -53,9 +55,20 @@ def _saveable(array: Tensor) -> Tensor:
 
 def _table_gradients(x: Tensor, grad: Tensor, table: Tensor, back: Plan, layout: str) -> tuple[Tensor, Tensor]:
     dtype = getattr(torch, compute_dtype(x))
-    (a, b), (grad_a, grad_b) = (split_pairs(as_bshd(t, layout).to(dtype), back, table.shape[-1]) for t in (x, grad))
-    of_cos = torch.addcmul(grad_a * a, grad_b, b)
-    of_sin = torch.addcmul(grad_b * a, grad_a, b, value=-1)
-    shape = as_bshd(table, given_layout("cos", table.ndim)).shape
-    of_cos, of_sin = (part.sum_to_size(shape).reshape(table.shape) for part in (of_cos, of_sin))
-    return of_cos, of_sin if back.sign < 0 else -of_sin
+    batch, length, heads, pairs = as_bshd(table, given_layout("cos", table.ndim)).shape
+    of_cos, of_sin = [], []
+    for piece in _pieces(as_bshd(x, layout), as_bshd(grad, layout)):
+        (a, b), (grad_a, grad_b) = (split_pairs(t.to(dtype), back, pairs) for t in piece)
+        shape = batch, a.shape[1], heads, pairs
+        of_cos.append(torch.addcmul(grad_a * a, grad_b, b).sum_to_size(shape))
+        of_sin.append(torch.addcmul(grad_b * a, grad_a, b, value=-1).sum_to_size(shape))
+    cos, sin = (torch.cat(t, 1).sum_to_size(batch, length, heads, pairs).reshape(table.shape) for t in (of_cos, of_sin))
+    return cos, sin if back.sign < 0 else -sin
+
+
+def _pieces(x: Tensor, grad: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Runs of tokens whose products stay in a CPU's caches. A compiler or a GPU does better with the whole."""
+    if type(x) is not Tensor or not x.is_cpu or x.numel() <= _PIECE:
+        return [(x, grad)]
+    count = -(-x.numel() // _PIECE)
+    return zip(x.chunk(count, 1), grad.chunk(count, 1), strict=True)
