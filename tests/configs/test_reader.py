@@ -82,6 +82,7 @@ def test_keys_give_the_rope_that_they_mean(source, expected):
         (config(rope_scaling={**YARN, "type": "linear"}), "rope_type is 'yarn', but rope_scaling.type is 'linear'"),
         (config(rope_scaling="yarn"), "rope_scaling is 'yarn', but must be an object"),
         (config(rope_scaling={**YARN, "beta_fast": 1, "beta_slow": 2}), "beta_fast must be at least beta_slow"),
+        (config(rope_scaling={**YARN, "beta_slow": 1e-320}), "make no valid RoPE"),
         (config(rope_scaling={**YARN, "truncate": "false"}), "truncate is 'false', but must be true or false"),
         (config(rope_scaling={**YARN, "extrapolation_factor": 2}), "extrapolation_factor"),
         (config(rope_scaling=YARN, rope_theta=1), "rope_theta is 1"),

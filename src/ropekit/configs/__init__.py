@@ -41,7 +41,7 @@ def build(cls: Callable[..., T], source: Any, layer: int | None, overrides: Mapp
     chosen = _only_layer(description) if index is None else _layer_at(description, index)
     try:
         return cls(**{name: getattr(chosen, name) for name in _ARGUMENTS})
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         if overrides:
             raise
         raise ConfigError(f"{description.origin}: its rope_theta and scaling make no valid RoPE: {error}") from error
