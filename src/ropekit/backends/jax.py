@@ -78,6 +78,8 @@ def _on_host(array: Array) -> bool:
 def _rotate(xs: tuple[Array, ...], text: str, layout: str, offset: Array, given: Given) -> list[Array]:
     plan, arrays = parse(text), _JaxArrays()
     given = {name: array if name in TABLES else jax.lax.stop_gradient(array) for name, array in given.items()}
+    if "coords" in given:  # JAX 0.6 gives wrong results when it folds constant coordinates
+        given = jax.lax.optimization_barrier(given)
     cos, sin, real = portable.tables(arrays, xs[0], plan, layout, offset, given)
     if plan.head_dim:  # or XLA on accelerators might compute the angles again for every head
         cos, sin = jax.lax.optimization_barrier((cos, sin))
