@@ -52,7 +52,7 @@ def split_offset(offset: Any, given: Given) -> Any:
         return int(offset)
     if type(offset).__name__ == "SymInt":  # an int of `torch.export`
         return offset
-    if not hasattr(offset, "shape") and not isinstance(offset, list | tuple):
+    if not hasattr(offset, "shape") and not isinstance(offset, (list, tuple)):
         raise TypeError(f"offset must be an int or an array of integers, got {offset!r}; fractions go in positions")
     given["offset"] = offset
     return 0

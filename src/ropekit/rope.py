@@ -151,7 +151,7 @@ class Rope:
         pristine copy by the total, not the last result by a step.
         """
         plan = (self._plans or self._need_length()).shift
-        if isinstance(by, int | float) and not abs(finite("by", by)) < POSITION_LIMIT:
+        if isinstance(by, (int, float)) and not abs(finite("by", by)) < POSITION_LIMIT:
             raise ValueError(f"by must lie within ±(2**31 - 1), where results are exact; got {by}")
         out: X = backends.of((x,)).rotate((x,), plan, layout, 0, {"by": by}, inplace)[0]
         return out

@@ -37,7 +37,7 @@ def of(xs: Sequence[Array]) -> Any:
 
 def cos_sin(plan: Plan, name: str, places: Array, dtype: Any) -> tuple[Array, Array]:
     """Tables are the rotation of the pair (1, 0), so each back end makes them as it rotates."""
-    if isinstance(places, int | float | list | tuple | range | np.generic):
+    if isinstance(places, (int, float, list, tuple, range, np.generic)):
         places = np.asarray(places)
     backend = of((places,))
     shape = tuple(places.shape)

@@ -83,7 +83,7 @@ def _watched() -> bool:
 
 
 def unit_rows(like: Tensor, rows: int, pairs: int, width: int, dtype: Any) -> Tensor:
-    if not isinstance(dtype, torch.dtype | None):
+    if not isinstance(dtype, (torch.dtype, type(None))):
         raise TypeError(f"dtype must be a torch.dtype, since the positions are a tensor; got {dtype!r}")
     return (torch.arange(width, device=like.device) < pairs).to(dtype or torch.float32).expand(rows, width)
 
@@ -95,7 +95,7 @@ def compact(x: Tensor) -> Tensor:
 def _as_tensor(name: str, array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array if name in TABLES or not array.is_floating_point() else array.detach()
-    if isinstance(array, int | float) and not isinstance(array, bool):
+    if isinstance(array, (int, float)) and not isinstance(array, bool):
         return torch.full((), array, dtype=torch.int64 if isinstance(array, int) else torch.float64, device="cpu")
     array = np.array(array)  # NumPy keeps Python's floats as float64, where PyTorch would round them
     if not is_dynamo_compiling() and array.dtype.kind not in "iuf":

@@ -85,7 +85,7 @@ def _localise(x: DTensor, cuts: list[str], layout: str, plan: Plan, offset: Any,
     for axis, cut in enumerate(cuts):
         if cut == "s":
             size = -(-length // x.device_mesh.size(axis))
-            skipped = min(size * x.device_mesh.get_local_rank(axis), length)
+            skipped = min(size * (x.device_mesh.get_coordinate() or [0] * len(cuts))[axis], length)
             start, length = start + skipped, min(size, length - skipped)
     if not packed:
         return offset + start, local
