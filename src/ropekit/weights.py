@@ -50,7 +50,13 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
     order = (rope.head_dim * np.arange(heads)[:, None] + head).ravel()
     if isinstance(array, np.ndarray):
         return cast(X, array.take(order, axis))
-    return cast(X, array[(slice(None),) * (axis % len(shape)) + (order.tolist(),)].contiguous())
+    import torch
+
+    # Of a matrix, since older PyTorch releases cannot index float8, nor select from a vector of every dtype.
+    return cast(
+        X,
+        array[..., None].index_select(axis % len(shape), torch.tensor(order, device=array.device))[..., 0].contiguous(),
+    )
 
 
 def _pairs(rope: Rope, pairing: str) -> NDArray[np.intp]:
