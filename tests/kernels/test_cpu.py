@@ -188,26 +188,29 @@ def test_a_processor_without_float16_instructions_rounds_every_value_as_numpy_do
 
 
 @pytest.mark.parametrize(
-    ("part", "arguments"),
-    [(cpu.loop, (4,))]
+    ("part", "arguments", "on_avx2"),  # one for each 8 pairs, and as many again where there is a streaming path
+    [(cpu.loop, (4,), 16)]
+    + [(cpu.turn, (dtype, "half", 64, True), 16) for dtype in ("float32", "float16", "bfloat16")]
+    + [(cpu.turn, (dtype, "half", 36, False), 4) for dtype in ("float32", "float16", "bfloat16")]
     + [
-        (cpu.turn, (dtype, "half", pairs, pairs == 64))
-        for dtype in ("float32", "float16", "bfloat16")
-        for pairs in (36, 64)
-    ]
-    + [(cpu.turn, ("bfloat16", "adjacent", pairs, pairs == 48)) for pairs in (40, 48, 96)],
+        (cpu.turn, ("bfloat16", "adjacent", 40, False), 5),
+        (cpu.turn, ("bfloat16", "adjacent", 48, True), 12),
+        (cpu.turn, ("bfloat16", "adjacent", 96, False), 12),
+    ],
 )
-def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, arguments):
+def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, arguments, on_avx2):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     source = numba.cfunc(part.SIGNATURE, error_model="numpy")(part.specialise(*arguments)).inspect_llvm()
     source = re.sub(r'"target-(cpu|features)"="[^"]*"|target (triple|datalayout) = .*', "", source)
-    for triple, name, multiply_add, call in (
-        ("x86_64-unknown-linux-gnu", "haswell", r"vfm(?:add|sub)\w+ps.*%ymm", r"call\w*\s+\*?([A-Za-z_]\w*)"),
-        ("aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", r"\bbl\s+(\w+)"),
+    for triple, name, multiply_add, least, call in (
+        ("x86_64-unknown-linux-gnu", "haswell", r"vfmadd\w+ps.*%ymm", on_avx2, r"call\w*\s+\*?([A-Za-z_]\w*)"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 16, r"\bbl\s+(\w+)"),
     ):
         machine = binding.Target.from_triple(triple).create_target_machine(cpu=name, opt=3, codemodel="small")
         assembly = machine.emit_assembly(binding.parse_assembly(source))
-        assert len(re.findall(multiply_add, assembly)) >= 4
-        called = {name for name in re.findall(call, assembly) if not re.search("numba|NRT|Py|ropekit|native", name)}
+        assert len(re.findall(multiply_add, assembly)) >= least
+        called = {
+            name for name in re.findall(call, assembly) if not re.search("numba|^NRT_Free$|Py|ropekit|native", name)
+        }
         assert called <= {"malloc", "free", "memcpy"}
