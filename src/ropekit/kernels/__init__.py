@@ -7,7 +7,7 @@ the `Call`: `layout.check_call` and `memory` have made sure that each index stay
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..layout import PLACES, TABLES, Array, Given, bsh, dtype_name, given_layout
+from ..layout import FLOATS, ITEMSIZE, PLACES, TABLES, Array, Given, bsh, dtype_name, given_layout
 from ..plan import Plan
 
 Strides = tuple[int, int, int]
@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 class Source(NamedTuple):
     """An array that the angles come from."""
 
-    dtype: str = ""
+    dtype: str
     strides: Strides = (0, 0, 0)
 
 
@@ -48,6 +48,9 @@ SLOTS = ("positions", "offset", "cu_seqlens", *TABLES)
 
 READABLE = ("int64", "int32", "float64", "float32")
 """The dtypes that kernels read positions and offsets in. Tables have the dtype that the kernel computes in."""
+
+REAL_SIZE = {dtype: max(ITEMSIZE[dtype], 4) for dtype in FLOATS}
+"""For each dtype of the arrays, the size of the floats that kernels compute in."""
 
 
 def describe(

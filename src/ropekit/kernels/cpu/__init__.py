@@ -8,7 +8,7 @@ import numba
 
 from ...layout import ITEMSIZE
 from ...plan import phases
-from .. import Call
+from .. import REAL_SIZE, Call
 from . import job, loop, threads, turn
 from .disk import compiled
 
@@ -26,9 +26,9 @@ class Launch:
         total = self._tokens * sum(operand.heads for operand in call.operands) * call.head_dim * size
         # Features that stay are copied by plain writes, which must not share a line with streamed ones.
         streams = total >= _STREAM_BYTES and not call.inplace and 2 * call.pairs == call.head_dim
-        outer, inner = _loop(max(size, 4)).address, _turn(call.dtype, call.plan.pairing, call.pairs, streams).address
+        outer, inner = _loop(REAL_SIZE[call.dtype]), _turn(call.dtype, call.plan.pairing, call.pairs, streams)
         self._phases = phases(call.plan.text)  # keeps alive what the job points to
-        self._fixed = job.fixed_part(call, outer, inner, self._phases)
+        self._fixed = job.fixed_part(call, outer.address, inner.address, self._phases)
         self._pack = job.changing_part(call).pack
         self._threads = min(total // _BYTES_PER_THREAD, self._tokens)
 

@@ -8,7 +8,7 @@ import struct
 
 from ...layout import ITEMSIZE
 from ...plan import PADDING, Phases
-from .. import READABLE, SLOTS, Call
+from .. import READABLE, REAL_SIZE, SLOTS, Call
 
 (
     LOOP,  # the address of the compiled outer loop, for the threads
@@ -50,7 +50,7 @@ _GROUP = 2
 
 
 def row_size(pairs: int, dtype: str) -> int:
-    return 2 * max(ITEMSIZE[dtype], 4) * max(pairs + -pairs % PADDING, PADDING)
+    return 2 * REAL_SIZE[dtype] * max(pairs + -pairs % PADDING, PADDING)
 
 
 def fixed_part(call: Call, loop: int, turn: int, phases: Phases) -> bytes:

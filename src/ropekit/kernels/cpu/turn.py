@@ -12,6 +12,7 @@ from typing import NamedTuple
 from numba import types
 
 from ...layout import FLOATS, ITEMSIZE
+from .. import REAL_SIZE
 from . import job as j
 from .emit import F32, I16, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step
 from .halves import narrow, widen
@@ -86,7 +87,7 @@ def _turn(e: Emitter, head: _Head, first: Value, width: int, x: Value, y: Value,
     """Turns `width` pairs, from the pair `first`."""
     dtype, size, lanes = head.dtype, ITEMSIZE[head.dtype], range(2 * width)
     x, y = (e.at(start, first, size * (1 + head.adjacent)) for start in (x, y))
-    gap, row = I64(head.pairs * size), e.at(row, first, max(size, 4))
+    gap, row = I64(head.pairs * size), e.at(row, first, REAL_SIZE[dtype])
     kind = I16 if size == 2 else real_type(size)
     write = partial(e.stream, alignment=head.alignment) if head.alignment else e.write
     if head.adjacent and dtype == "bfloat16":  # a pair is one 32-bit word, which splits without a shuffle

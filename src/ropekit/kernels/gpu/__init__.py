@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...layout import ITEMSIZE, TABLES, Array
 from ...plan import Plan, phases
-from .. import Call, Operand, Source, Strides
+from .. import REAL_SIZE, Call, Operand, Source, Strides
 from . import kernel
 
 WARPS = 4
@@ -107,7 +107,7 @@ def _fixed_arguments(call: Call, operands: Sequence[Operand], table: Array) -> t
         "PER_HEAD": call.table_heads > 1,
         "REAL": tl.float64 if size == 8 else tl.float32,
         "UNIT": unit // size,
-        "TABLE_UNIT": table_unit // max(size, 4),
+        "TABLE_UNIT": table_unit // REAL_SIZE[call.dtype],
         "HEADS": heads,
         "TOKENS": _TILE // width,
         "WIDTH": width,
