@@ -53,10 +53,8 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
     import torch
 
     # Of a matrix, since older PyTorch releases cannot index float8, nor select from a vector of every dtype.
-    return cast(
-        X,
-        array[..., None].index_select(axis % len(shape), torch.tensor(order, device=array.device))[..., 0].contiguous(),
-    )
+    moved = array[..., None].index_select(axis % len(shape), torch.tensor(order, device=array.device))
+    return cast(X, moved[..., 0].contiguous())
 
 
 def _pairs(rope: Rope, pairing: str) -> NDArray[np.intp]:

@@ -81,11 +81,13 @@ def _localise(x: DTensor, cuts: list[str], layout: str, plan: Plan, offset: Any,
     if "s" not in cuts or not plan.head_dim or any(name in given for name in PLACES):
         return offset, local
 
+    # Not `get_local_rank`, which PyTorch 2.6 cannot compile. A rank outside the mesh has no coordinate, and no tokens.
+    ranks = x.device_mesh.get_coordinate() or [0] * len(cuts)
     start, length = 0, x.shape[layout.index("s")]
     for axis, cut in enumerate(cuts):
         if cut == "s":
             size = -(-length // x.device_mesh.size(axis))
-            skipped = min(size * (x.device_mesh.get_coordinate() or [0] * len(cuts))[axis], length)
+            skipped = min(size * ranks[axis], length)
             start, length = start + skipped, min(size, length - skipped)
     if not packed:
         return offset + start, local
