@@ -68,14 +68,23 @@ class Rope:
             store(self, _plans=self._make_plans(tuple(frequencies.tolist())))
 
     @classmethod
-    def from_config(cls, source: Any, *, layer: int | None = None, **overrides: Any) -> "Rope":
+    def from_config(
+        cls,
+        source: Any,
+        *,
+        layer: int | None = None,
+        part: str | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        **overrides: Any,
+    ) -> "Rope":
         """The RoPE of a model's text layers, or a `ConfigError` that says why it cannot be known for certain.
 
         `source` is a dict, a `config.json`, a model folder, a transformers config, a `.gguf` file or a Hub id.
         `layer` is needed where layers differ; one without RoPE gives the identity. `overrides` replace constructor
-        arguments.
+        arguments. `part` is `"text"` or `"vision"`. `revision` is for Hub ids, `subfolder` for those and folders.
         """
-        return configs.build(cls, source, layer, overrides)
+        return configs.build(cls, source, layer, overrides, part=part, revision=revision, subfolder=subfolder)
 
     @overload
     def __call__(

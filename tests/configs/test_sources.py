@@ -85,7 +85,7 @@ def test_a_file_may_have_16_mib_and_no_more(file):
 
 def test_a_missing_file_is_named_and_not_sought_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("asked the Hub"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args, **options: pytest.fail("asked the Hub"))
     for source in (tmp_path, tmp_path / "config.json", "model/config.json", "./owner/name", "a/b/c", "model"):
         with pytest.raises(ConfigError, match=rf"{re.escape(str(source).removeprefix('./'))}.*: No such file"):
             Rope.from_config(source)
@@ -100,7 +100,7 @@ def test_a_source_of_another_type_is_a_type_error(source):
 def test_a_hub_id_fetches_the_config_alone_unless_it_is_a_local_folder(file, monkeypatch):
     asked = []
     monkeypatch.chdir(file.parent)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: asked.append(args) or str(file))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args, **options: asked.append(args) or str(file))
     assert Rope.from_config("owner/model-1.5") == EXPECTED
     (file.parent / "owner/model-1.5").mkdir(parents=True)
     (file.parent / "owner/model-1.5/config.json").write_text(json.dumps(config()))
@@ -109,7 +109,7 @@ def test_a_hub_id_fetches_the_config_alone_unless_it_is_a_local_folder(file, mon
 
 
 def test_a_hub_that_fails_or_is_not_installed_is_reported(monkeypatch):
-    def fail(*args):
+    def fail(*args, **options):
         raise OSError("gated")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)

@@ -14,7 +14,14 @@ T = TypeVar("T")
 _ARGUMENTS = tuple(field.name for field in fields(Layer))
 
 
-def describe(source: Any, overrides: Mapping[str, Any] | None = None) -> Description:
+def describe(
+    source: Any,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    part: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Description:
     """Every layer's RoPE, for any source of `Rope.from_config`, with `overrides` applied."""
     overrides = overrides or {}
     for name in overrides:
@@ -22,22 +29,26 @@ def describe(source: Any, overrides: Mapping[str, Any] | None = None) -> Descrip
             raise TypeError(f"{name!r} is not an argument of Rope; overrides may be {', '.join(_ARGUMENTS)}")
     if "pairing" in overrides:
         check_pairing(overrides["pairing"])
+    if part not in (None, "text", "vision"):
+        raise ValueError(f"part must be 'text', 'vision' or None, got {part!r}")
+    if part == "vision":
+        raise ConfigError("no vision tower's RoPE is known. Build the Rope by hand")
     path = sources.as_path(source)
-    if path and path.suffix.lower() == ".gguf":
+    if path and revision is None and subfolder is None and path.suffix.lower() == ".gguf":
         from . import gguf
 
         description = gguf.read(path)
     else:
-        description = reader.read(sources.load(source), overrides)
+        description = reader.read(sources.load(source, revision, subfolder), overrides)
     if not overrides:
         return description
     return replace(description, layers=tuple(_overridden(layer, overrides) for layer in description.layers))
 
 
-def build(cls: Callable[..., T], source: Any, layer: int | None, overrides: Mapping[str, Any]) -> T:
+def build(cls: Callable[..., T], source: Any, layer: int | None, overrides: Mapping[str, Any], **where: Any) -> T:
     """`cls` called with the arguments of one layer, or of all layers if `layer` is None and they agree."""
     index = None if layer is None else integer("layer", layer)
-    description = describe(source, overrides)
+    description = describe(source, overrides, **where)
     chosen = _only_layer(description) if index is None else _layer_at(description, index)
     try:
         return cls(**{name: getattr(chosen, name) for name in _ARGUMENTS})

@@ -24,14 +24,20 @@ def as_path(source: Any) -> Path | None:
     return Path(os.path.expanduser(source))
 
 
-def load(source: Any) -> Keys:
+def load(source: Any, revision: str | None, subfolder: str | None) -> Keys:
+    path = as_path(source)
+    if path and isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(path):
+        return _read(_download(source, revision, subfolder), str(Path(source, subfolder or "", "config.json")))
+    if revision is not None:
+        raise ValueError("revision is for Hub ids only, and source is not one")
+    if path and os.path.isdir(path):
+        path = path / (subfolder or "") / "config.json"
+    elif subfolder is not None:
+        raise ValueError("subfolder is for folders and Hub ids only, and source is neither")
+    if path:
+        return _read(path, str(path))
     if isinstance(source, Mapping):
         return Keys("config", source)
-    if path := as_path(source):
-        if isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(path):
-            return _read(_download(source), f"{source}/config.json")
-        path = path / "config.json" if os.path.isdir(path) else path
-        return _read(path, str(path))
     if hasattr(source, "to_dict") and not isinstance(source, type):
         return Keys(type(source).__name__, source.to_dict())
     raise TypeError(
@@ -40,7 +46,7 @@ def load(source: Any) -> Keys:
     )
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, revision: str | None, subfolder: str | None) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
@@ -48,7 +54,7 @@ def _download(hub_id: str) -> Path:
             f"{hub_id}: no such file or folder. To read it as a Hub id, run `pip install huggingface_hub`"
         ) from error
     try:
-        return Path(hf_hub_download(hub_id, "config.json"))
+        return Path(hf_hub_download(hub_id, "config.json", revision=revision, subfolder=subfolder))
     except Exception as error:  # its HTTP client's errors share no base class with its own
         raise ConfigError(f"{hub_id}: no such file or folder, and the Hub gave no config.json: {error}") from error
 
