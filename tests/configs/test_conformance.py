@@ -15,6 +15,7 @@ from ropekit.axes import Sections
 from ropekit.configs import describe
 from ropekit.configs.families import FAMILIES, TEXT_MODELS
 from tests.configs import peer, sweep
+from tests.configs.test_remote_code import READ
 
 ALL = sweep.families()
 REFUSED = {"clvp_encoder": "rotates values too", "hunyuan_vl_text": "not a rotation"}
@@ -128,7 +129,9 @@ def test_the_sweep_finds_the_families_and_few_are_refused():
 
 def test_every_row_is_swept_or_has_a_published_config_in_its_place():
     unswept = {name for name, family in FAMILIES.items() if name not in ALL and not family.refusal}
-    assert unswept == {"chatglm", "internlm2", "kimi_k2", "nemotron-nas"}
+    in_test_published = {"chatglm", "internlm2", "kimi_k2", "nemotron-nas"}
+    in_test_remote_code = {source.get("model_type", "params.json") for source, _ in READ}
+    assert unswept - in_test_remote_code == {*in_test_published, "deepseek_v41_text", "mimo_v2"}
 
 
 @pytest.mark.parametrize("model_type", REFUSED)
@@ -214,7 +217,9 @@ def test_a_larger_model_gives_the_rope_of_its_text_model():
     assert checked > 80
 
 
-@pytest.mark.parametrize("model_type", sorted({*TEXT_MODELS, "gemma3", "qwen2_vl"} - {"evollamodel", "exaone4_5"}))
+@pytest.mark.parametrize(
+    "model_type", sorted({*TEXT_MODELS, "gemma3", "qwen2_vl"} - {"evollamodel", "exaone4_5", "glm4vmoe_text"})
+)
 def test_a_text_config_without_a_model_type_takes_the_larger_models_default(model_type):
     text = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 4}
     written = {"model_type": model_type, "text_config": text}

@@ -71,10 +71,15 @@ DEPARTURES = {
         {"partial_rotary_factor": 0.5},
         {"model_type": "phi", "partial_rotary_factor": 0.5},
     ),
-    "rope_scaling replaces rope_parameters": (
+    "rope_scaling drops the base in rope_parameters": (
         "llama",
         {"rope_parameters": {**PLAIN, "rope_theta": 5e5}, "rope_scaling": YARN},
-        {"rope_theta": 5e5},
+        {"rope_parameters": {**YARN, "rope_theta": 5e5}},
+    ),
+    "rope_scaling replaces another scaling in rope_parameters": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "rope_scaling": YARN},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     "attn_factor is ignored": (
         "qwen3",

@@ -11,7 +11,7 @@ HEADING = "## Read\n"
 _AXES = {"sections": "`Sections`", "interleaved": "`Interleaved`", "alternate": "`Interleaved`", "text": "text only"}
 
 
-def row(name: str, family: Family) -> str:
+def row(label: str, family: Family) -> str:
     defaults, kinds = family.defaults, family.by_kind.values()
     bases = dict.fromkeys([*(kind.base for kind in kinds), defaults["rope_theta"]])
     fraction = defaults.get("partial_rotary_factor") or family.parameters.get("partial_rotary_factor")
@@ -20,24 +20,31 @@ def row(name: str, family: Family) -> str:
         f"{'last ' * family.trailing}{fraction} of the head": fraction,
         f"{defaults.get('rotary_dim')} features": defaults.get("rotary_dim"),
         f"`{family.parameters.get('rope_type')}`": family.parameters.get("rope_type"),
-        "turns the other way": family.reverse,
+        "rotates the other way": family.reverse,
         _AXES.get(family.axes): family.axes,
-        "layers may differ": family.by_kind or family.turns is not Family.turns or "no_rope_layer_interval" in defaults,
+        "layers may differ": family.by_kind
+        or family.rotates is not Family.rotates
+        or "no_rope_layer_interval" in defaults,
+        f"scaling in `{family.scaling_key and family.scaling_key.key}`": family.scaling_key,
         "checks " + ", ".join(dict.fromkeys(f"`{guard.key}`" for guard in family.guards)): family.guards,
     }
     listed = ", ".join(f"{base:,.0f}" for base in sorted(filter(None, bases))) or "none"
-    return f"| `{name}` | {family.pairing} | {listed} | {'; '.join(note for note, holds in notes.items() if holds)} |\n"
+    return f"| {label} | {family.pairing} | {listed} | {'; '.join(note for note, holds in notes.items() if holds)} |\n"
 
 
 def tables() -> str:
-    read = [row(name, family) for name, family in sorted(FAMILIES.items()) if not family.refusal]
+    read: list[str] = []
     refused: dict[str, list[str]] = {}
     for name, family in sorted(FAMILIES.items()):
-        if family.refusal:
-            refused.setdefault(family.refusal, []).append(f"`{name}`")
+        variants = {f"`{name}` ({variant.condition})": variant.family for variant in family.variants}
+        for label, variant in {f"`{name}`": family, **variants}.items():
+            if variant.refusal:
+                refused.setdefault(variant.refusal, []).append(label)
+            else:
+                read.append(row(label, variant))
     return "".join(
         [
-            f"{HEADING}\n{len(read)} families.\n\n| `model_type` | pairing | default bases | notes |\n",
+            f"{HEADING}\n| `model_type` | pairing | default bases | notes |\n",
             "| --- | --- | --- | --- |\n",
             *read,
             "\n## Refused\n\n| `model_type` | a model... |\n| --- | --- |\n",

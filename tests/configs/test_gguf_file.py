@@ -73,6 +73,25 @@ def test_another_kind_of_file_is_refused_with_its_first_bytes(tmp_path, content)
         Rope.from_config(tmp_path / "other.gguf")
 
 
+def test_a_file_without_the_suffix_is_known_by_its_first_bytes(tmp_path):
+    assert Rope.from_config(write(tmp_path, tensors=TENSORS).rename(tmp_path / "sha256-6a0746a1")) == EXPECTED
+
+
+@pytest.mark.parametrize("kind", [42, 43, 1000])
+def test_a_tensor_type_that_the_gguf_package_lacks_matters_only_for_divisors(tmp_path, kind):
+    path = write(tmp_path, tensors=TENSORS, split_max_tensors=2)
+    overwrite(path, b"output.weight", 12, struct.pack("<I", kind))
+    assert Rope.from_config(path) == EXPECTED
+    overwrite(max(tmp_path.iterdir()), b"rope_freqs.weight", 12, struct.pack("<I", kind))
+    with pytest.raises(ConfigError, match=f"rope_freqs.weight must hold F32 divisors, but has the unknown type {kind}"):
+        Rope.from_config(path)
+
+
+def test_an_override_leads_past_the_scaling_and_the_sections(tmp_path):
+    path = write(tmp_path, "qwen2vl", {"rope.scaling.type": "new", "rope.scaling.alpha": 2.0})
+    assert Rope.from_config(path, scaling=None, axes=None) == Rope(16)
+
+
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.gguf"):
         read(tmp_path / "absent.gguf")

@@ -73,7 +73,6 @@ def test_keys_give_the_rope_that_they_mean(source, expected):
         (config("smollm3", no_rope_layers=[0] * 6), "no RoPE in any layer"),
         (config("chatglm", rope_ratio=16), "rope_ratio is 16.*Linear"),
         (config("chatglm", position_encoding_2d=True), "position_encoding_2d"),
-        (config("nomic_bert", rotary_scaling_factor=2), "rotary_scaling_factor"),
         (config("modernbert", rope_parameters={"rope_theta": 5}), "rope_parameters.*each layer type"),
         (config(rope_scaling={"type": "magic", "factor": 2}), r"rope_scaling\.type is 'magic'.*yarn.*scaling="),
         (config(rope_scaling={**YARN, "beta_fats": 16}), r"rope_scaling\.beta_fats.*remove"),
@@ -227,7 +226,7 @@ def test_overrides_replace_arguments_and_lead_past_refusals(source, overrides, e
     assert Rope.from_config(source, **overrides) == expected
 
 
-def test_a_base_override_reaches_a_family_that_turns_the_other_way():
+def test_a_base_override_reaches_a_family_that_rotates_the_other_way():
     assert list(Rope.from_config(config("nanochat", head_dim=4), base=100).frequencies()) == [-1, -0.1]
 
 

@@ -7,9 +7,10 @@ import sys
 
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ropekit import ConfigError, Rope
+from ropekit.configs import describe
 from ropekit.scaling import Llama3
 from tests.configs.samples import LLAMA3, config
 
@@ -106,6 +107,49 @@ def test_a_hub_id_fetches_the_config_alone_unless_it_is_a_local_folder(file, mon
     (file.parent / "owner/model-1.5/config.json").write_text(json.dumps(config()))
     assert Rope.from_config("owner/model-1.5") == Rope(64)
     assert asked == [("owner/model-1.5", "config.json")]
+
+
+PARAMS = {"dim": 256, "n_heads": 4, "n_layers": 2, "rope_theta": 1e6}
+
+
+def test_params_json_is_read_as_a_file_and_in_a_folder_that_has_no_config_json(file):
+    params = file.with_name("params.json")
+    params.write_text(json.dumps(PARAMS))
+    assert Rope.from_config(file.parent) == EXPECTED
+    file.unlink()
+    assert Rope.from_config(params) == Rope.from_config(file.parent) == Rope(64, 1e6, pairing="adjacent")
+
+
+def test_a_subfolder_is_looked_for_in_a_folder(file):
+    assert Rope.from_config(file.parent.parent, subfolder=file.parent.name) == EXPECTED
+    with pytest.raises(ConfigError, match="absent: No such file"):
+        Rope.from_config(file.parent, subfolder="absent")
+
+
+@pytest.mark.parametrize("keywords", [{"revision": "main"}, {"subfolder": "text"}, {"revision": 1}, {"subfolder": 1}])
+def test_a_revision_or_subfolder_that_cannot_apply_is_the_callers_error(file, keywords):
+    for source in (file, CONFIG):
+        with pytest.raises((ValueError, TypeError), match=f"^{next(iter(keywords))} "):
+            Rope.from_config(source, **keywords)
+
+
+@pytest.mark.parametrize("absence", [EntryNotFoundError, LocalEntryNotFoundError])
+def test_the_hub_is_asked_for_params_json_only_if_it_says_that_config_json_is_absent(file, monkeypatch, absence):
+    def download(hub_id, name, revision, subfolder):
+        assert (hub_id, revision, subfolder) == ("owner/name", "v2", "original")
+        if name != "params.json":
+            raise absence("absent")
+        return str(file)
+
+    file.write_text(json.dumps(PARAMS))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    if absence is EntryNotFoundError:
+        assert (
+            describe("owner/name", revision="v2", subfolder="original").origin == "owner/name@v2/original/params.json"
+        )
+    else:
+        with pytest.raises(ConfigError, match=r"no config\.json: absent"):
+            Rope.from_config("owner/name", revision="v2", subfolder="original")
 
 
 def test_a_hub_that_fails_or_is_not_installed_is_reported(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..plan import check_pairing
@@ -33,13 +34,13 @@ def describe(
         raise ValueError(f"part must be 'text', 'vision' or None, got {part!r}")
     if part == "vision":
         raise ConfigError("no vision tower's RoPE is known. Build the Rope by hand")
-    path = sources.as_path(source)
-    if path and revision is None and subfolder is None and path.suffix.lower() == ".gguf":
+    config = sources.load(source, revision, subfolder)
+    if isinstance(config, Path):
         from . import gguf
 
-        description = gguf.read(path)
+        description = gguf.read(config, overrides)
     else:
-        description = reader.read(sources.load(source, revision, subfolder), overrides)
+        description = reader.read(config, overrides)
     if not overrides:
         return description
     return replace(description, layers=tuple(_overridden(layer, overrides) for layer in description.layers))

@@ -2,9 +2,14 @@
 
 from typing import Any
 
-from . import patterns
-from .family import Family, Guard, Kind
+from . import patterns, scaling_keys
+from .family import Family, Guard, Kind, ScalingKey, Variant
+from .keys import Keys
 from .patterns import FULL, INDEXED, LINEAR, SLIDING, coded, cycle, every, every_from_last, listed, required
+from .scalings import GTE_NTK
+
+PARAMS_JSON = "params.json"
+"""Stands for the `model_type` of Meta's and Mistral's own files, which have none."""
 
 _BY_HAND = "Build the Rope by hand"
 
@@ -19,7 +24,11 @@ def _adjacent(base: float | None = 1e4, **defaults: Any) -> Family:
 
 
 def _latent(base: float | None = 1e4, head: int | None = 64, **defaults: Any) -> Family:
-    # Their code reads neighbours and writes halves, for queries and keys alike: the scores are those of `adjacent`.
+    """Multi-head latent attention (MLA).
+
+    Its code rotates adjacent pairs, then stores each pair's results half a slice apart. It reorders queries and keys
+    alike, so the attention scores are those of `adjacent`.
+    """
     return _adjacent(base, head=head, **defaults).but(latent=True, softmax=True, names=_LATENT_NAMES)
 
 
@@ -53,8 +62,32 @@ def _rope_if(key: str, value: object) -> tuple[Guard]:
     return (Guard(key, lambda raw: raw == value, f"so the model has no RoPE; with RoPE it would be {value!r}"),)
 
 
-def _unless(key: str, reason: str) -> Guard:
-    return Guard(key, lambda raw: not raw, reason)
+def _unless(key: str, reason: str, override: str | None = None) -> Guard:
+    return Guard(key, lambda raw: not raw, reason, override)
+
+
+def _number(config: Keys, key: str) -> float:
+    return value.number(zero=True) if (value := config.at(key)) else 0
+
+
+def _is(config: Keys, key: str, flag: bool) -> bool:
+    return (value := config.at(key)) is not None and value.flag() is flag
+
+
+def _is_ling_2(config: Keys) -> bool:
+    """Ling 2.5 and 2.6 rotate in their linear-attention layers too. Ling 3, which transformers ships, does not."""
+    return "V2_5" in str(config.raw.get("architectures")) or _number(config, "num_kv_heads_for_linear_attn") > 0
+
+
+def _is_baichuan_13b(config: Keys) -> bool:
+    """The 13B models have ALiBi, and differ from the 7B ones only in their size and in lacking a maximum length."""
+    size = _number(config, "hidden_size")
+    return size == 5120 or (size != 4096 and not config.at("max_position_embeddings"))
+
+
+def _mpt_has_rope(config: Keys, implementation: str | None = None) -> bool:
+    stated = config.at("attn_config.rope_impl")
+    return _is(config, "attn_config.rope", True) and implementation in (None, stated and stated.raw)
 
 
 def _rows(*groups: tuple[str, Family]) -> dict[str, Family]:
@@ -91,17 +124,82 @@ _QWEN3_NEXT = _half(head=256, fraction=0.25, full_attention_interval=4).but(
 _QWEN4 = _half(head=256, full_attention_interval=4).but(kinds=(every("full_attention_interval", INDEXED, LINEAR),))
 _COMPRESSED = Kind(160000.0, "compress_rope_theta", label="compress", defaults={"attention_factor": 1.0})
 _CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
-_MUSE = {"kinds": (every_from_last(4),), "turns": patterns.nonzero_base(every_from_last(4))}
-_HALF_TURNS = {"partial_rotary_factor": 0.5}
+_MUSE = {
+    "kinds": (every_from_last(4),),
+    "other_keys": ("layer_rope_theta",),
+    "rotates": patterns.nonzero_base(every_from_last(4)),
+}
+_HALF_OF_HEAD = {"partial_rotary_factor": 0.5}
+_PHI3 = _half(original_max_position_embeddings=4096)
+_DEEPSEEK_V4 = _adjacent(head=512, fraction=0.125).but(trailing=True, names={"rotary_dim": ("qk_rope_head_dim",)})
+_DEEPSEEK_WINDOW = Kind(scaled=False, label="main")
+_MIMO_PATTERN = coded("hybrid_layer_pattern", {0: FULL, 1: SLIDING})
+_LING = _latent(6e6, layer_group_size=6).but(
+    kinds=(every("layer_group_size", FULL, LINEAR),),
+    guards=(_unless("use_mla_nope", "so the model's latent attention has no RoPE"),),
+)
+_LING_2 = _LING.but(
+    kinds=(patterns.whole_groups,),
+    by_kind={LINEAR: Kind(family=_half(6e6).but(names={"head_dim": ("head_dim", "linear_head_dim")}))},
+)
+_MOSAIC_NAMES = {
+    "hidden_size": ("d_model", "hidden_size"),
+    "num_attention_heads": ("n_heads", "num_attention_heads"),
+    "num_hidden_layers": ("n_layers", "num_hidden_layers"),
+    "max_position_embeddings": ("max_seq_len", "max_position_embeddings"),
+    "rope_theta": ("attn_config.rope_theta", "rope_theta"),
+}
+_MPT_GUARD = _unless("block_overrides", f"which may leave RoPE out of some layers. {_BY_HAND}")
+_MPT_HF = _half().but(
+    names={**_MOSAIC_NAMES, "rope_scaling": ("attn_config.rope_hf_config",)},
+    types={"no_scaling": "default"},
+    guards=(_MPT_GUARD,),
+)
+_MPT_DAIL = _half().but(
+    names=_MOSAIC_NAMES,
+    guards=(
+        _MPT_GUARD,
+        Guard("attn_config.rope_impl", lambda raw: raw in (None, "dail"), "but must be 'dail' or 'hf'"),
+        Guard("attn_config.rope_dail_config.type", lambda raw: raw in (None, "original"), "and xPos is not a rotation"),
+        _unless("head_dim", "but the model rotates d_model / n_heads features. Pass that as rotary_dim=", "rotary_dim"),
+    ),
+)
+_PARAMS_NAMES = {
+    "hidden_size": ("dim",),
+    "num_attention_heads": ("n_heads",),
+    "num_hidden_layers": ("n_layers",),
+    "no_rope_layer_interval": ("nope_layer_interval",),
+}
+_META = _adjacent(None).but(names=_PARAMS_NAMES, scaling_key=ScalingKey("use_scaled_rope", scaling_keys.meta))
+_MISTRAL = _adjacent(1e6).but(names=_PARAMS_NAMES, scaling_key=ScalingKey("yarn", scaling_keys.mistral))
+_PARAMS = _META.but(
+    variants=(
+        Variant(
+            "Mistral's, with `qk_rope_head_dim`",
+            lambda config: bool(config.at("qk_rope_head_dim")),
+            _MISTRAL.given(rope_theta=None).but(latent=True, softmax=True, names={**_PARAMS_NAMES, **_LATENT_NAMES}),
+        ),
+        Variant(
+            "Mistral's, with `sliding_window`",
+            lambda config: bool(config.at("hidden_dim") and config.at("sliding_window")),
+            _MISTRAL.given(rope_theta=1e4),
+        ),
+        Variant("Mistral's", lambda config: bool(config.at("hidden_dim") or config.at("yarn")), _MISTRAL),
+        # Meta's later code has another default base, and its later files all state theirs.
+        Variant(
+            "Llama 1 and 2", lambda config: config.raw.get("vocab_size") in (-1, 32000), _META.given(rope_theta=1e4)
+        ),
+    )
+)
 
 FAMILIES: dict[str, Family] = _rows(
-    # The whole head turns, in every layer.
+    # The whole head is rotated, in every layer.
     (
         """arcee aria_text chameleon deepseek_ocr2_text diffllama doge dots1 esmc eurobert falcon_h1
         gradium_phonon_tts pocket_tts
         granite4_vision_text granite_docling_text granitemoe granitemoeshared hunyuan_v1_dense hunyuan_v1_moe
-        hyperclovax idefics internlm2 jais2 kyutai_speech_to_text ministral moshi olmo olmo2 olmoe qwen2_moe qwen3_moe
-        starcoder2 unlimited_ocr_text voxtral_realtime_text""",
+        hyperclovax idefics internlm2 jais2 kyutai_speech_to_text mimo minicpm minicpmv ministral moshi olmo olmo2
+        olmoe qwen2_moe qwen3_moe starcoder2 unlimited_ocr_text voxtral_realtime_text""",
         _half(),
     ),
     ("llama granite", _half(num_hidden_layers=32).but(sizes=(4096, 32, 2048))),
@@ -123,7 +221,24 @@ FAMILIES: dict[str, Family] = _rows(
     ("solar_open", _half(1e6, head=128)),
     ("minicpm5_moe minimax_m2 molmo3_text", _half(5e6, head=128)),
     ("hy_v3", _half(11158840.0, head=128)),
-    ("gte", _half(160000.0)),
+    ("bailing_moe molmo", _half(None)),
+    ("gte", _half(160000.0).but(types={"ntk": GTE_NTK})),
+    (
+        "new",  # GTE's own name for the same model
+        _half(None).but(
+            types={"ntk": GTE_NTK},
+            guards=(Guard("position_embedding_type", lambda raw: raw in (None, "rope"), "so the model has no RoPE"),),
+        ),
+    ),
+    (
+        "xverse",
+        _half().but(
+            # The base is a constant in the model's code, and XVERSE-13B-256K has another one.
+            variants=(
+                Variant("past 16K", lambda config: _number(config, "max_position_embeddings") > 16384, _half(None)),
+            )
+        ),
+    ),
     ("jina_embeddings_v3", _half(20000.0)),
     ("blt_global_transformer blt_local_decoder blt_local_encoder cohere ernie4_5_moe", _adjacent(5e5)),
     ("blt_patcher roformer", _adjacent()),
@@ -133,29 +248,39 @@ FAMILIES: dict[str, Family] = _rows(
     # Other names for keys.
     ("exaone", _half(5e5).but(names={"num_hidden_layers": ("num_layers", "num_hidden_layers")})),
     ("jetmoe", _half(head=128).but(names={"head_dim": ("kv_channels", "head_dim")})),
-    (
-        "dbrx",
-        _half().but(
-            names={
-                "hidden_size": ("d_model", "hidden_size"),
-                "num_attention_heads": ("n_heads", "num_attention_heads"),
-                "num_hidden_layers": ("n_layers", "num_hidden_layers"),
-                "max_position_embeddings": ("max_seq_len", "max_position_embeddings"),
-                "rope_theta": ("attn_config.rope_theta", "rope_theta"),
-            }
-        ),
-    ),
+    ("dbrx", _half().but(names=_MOSAIC_NAMES)),
     (
         "nomic_bert",
-        _half(1000.0).but(
+        _half(1000.0, max_trained_positions=2048).but(
+            scaling_key=ScalingKey("rotary_scaling_factor", scaling_keys.nomic),
             guards=(
-                _unless("rotary_emb_interleaved", f"which transformers ignores and the model's code obeys. {_BY_HAND}"),
-                _unless("rotary_scaling_factor", "an older form of dynamic NTK. State it in rope_parameters instead"),
+                _unless(
+                    "rotary_emb_interleaved",
+                    "which the model's own code obeys and transformers ignores. Pass pairing='adjacent' to obey it",
+                    "pairing",
+                ),
                 _unless("rotary_emb_scale_base", "which means xPos, and that is not a rotation"),
-            )
+                _unless("rotary_head_dim", f"so the model takes each head's index for its position. {_BY_HAND}"),
+            ),
         ),
     ),
-    ("phi3 phi4_multimodal", _half(original_max_position_embeddings=4096).but(types={"yarn": "longrope"})),
+    ("phi3 phi4_multimodal", _PHI3.but(types={"yarn": "longrope"})),
+    ("phi3_v", _PHI3),
+    (
+        "phi3small",
+        _half(1e6).but(
+            names={"rope_theta": ("rope_embedding_base", "rope_theta")},
+            scaling_key=ScalingKey("rope_position_scale", scaling_keys.phi3_small),
+        ),
+    ),
+    (
+        "qwen",
+        _half(head=128, use_dynamic_ntk=True).but(
+            names={"head_dim": ("kv_channels", "head_dim")},
+            scaling_key=ScalingKey("use_dynamic_ntk", scaling_keys.qwen),
+        ),
+    ),
+    (PARAMS_JSON, _PARAMS),
     # A scaling by default.
     ("apertus apertus1p5_text", _half(12e6).but(parameters=_llama3(8))),
     ("cwm", _half(1e6, head=128).but(parameters=_llama3(16))),
@@ -163,7 +288,7 @@ FAMILIES: dict[str, Family] = _rows(
     ("gpt_oss", _GPT_OSS.given(num_hidden_layers=36).but(kinds=(every(2),))),
     ("openai_privacy_filter", _GPT_OSS.but(pairing="adjacent")),
     ("ministral3", _half(1e6, head=128).but(parameters=_yarn(16, 16384, mscale=1, mscale_all_dim=1))),
-    # A part of the head turns.
+    # A part of the head is rotated.
     ("gpt_neox stablelm", _half(fraction=0.25)),
     ("gpt_neox_japanese", _half()),
     ("glm4_moe nemotron persimmon phi", _half(fraction=0.5)),
@@ -197,20 +322,25 @@ FAMILIES: dict[str, Family] = _rows(
                 Guard(
                     "rope_ratio",
                     lambda raw: raw != 16,
-                    "as in ChatGLM2-6B-32K, which divides positions by it, while later models multiply the base. "
-                    "Remove it, and pass scaling=Linear(16) or base=160000",
+                    "as in ChatGLM2-6B-32K, which divides positions by it: pass base=10000 and scaling=Linear(16). "
+                    "Later models multiply the base by it: for them pass base=160000",
+                    "base",
                 ),
             ),
         ),
     ),
     # Latent attention.
-    ("axk1 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 sarvam_mla youtu", _latent()),
+    ("axk1 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 sarvam_mla youtu", _latent()),
+    (
+        "deepseek_v2",
+        _latent().but(variants=(Variant("`use_mla` is false", lambda config: _is(config, "use_mla", False), _half()),)),
+    ),
     ("axk2", _latent(head=32)),
     ("minicpm3", _latent(head=32).but(pairing="half")),
     ("mistral4", _latent().but(parameters=_yarn(128, 8192, mscale=1, mscale_all_dim=1))),
     ("mistral_large4_text", _latent(no_rope_layer_interval=4).but(parameters=_yarn(2048, 512, attention_factor=1))),
     ("longcat_flash", _latent(1e7).but(names={**_LATENT_NAMES, "num_hidden_layers": ("num_layers",)}, attentions=2)),
-    ("bailing_hybrid", _latent(6e6, layer_group_size=6).but(kinds=(every("layer_group_size", FULL, LINEAR),))),
+    ("bailing_hybrid", _LING.but(variants=(Variant("Ling 2.5 and 2.6", _is_ling_2, _LING_2),))),
     (
         "dots3_note_text",
         _latent(8e7).but(
@@ -226,11 +356,16 @@ FAMILIES: dict[str, Family] = _rows(
     ),
     (
         "deepseek_v4",
-        _adjacent(head=512, fraction=0.125).but(
-            trailing=True,
-            names={"rotary_dim": ("qk_rope_head_dim",)},
+        _DEEPSEEK_V4.but(
             kinds=(coded("compress_ratios", {0: SLIDING, 4: _CSA, 128: _HCA}), every(2, _HCA, _CSA, at=0, also=(1,))),
-            by_kind={SLIDING: Kind(scaled=False, label="main"), _CSA: _COMPRESSED, _HCA: _COMPRESSED},
+            by_kind={SLIDING: _DEEPSEEK_WINDOW, _CSA: _COMPRESSED, _HCA: _COMPRESSED},
+        ),
+    ),
+    (
+        "deepseek_v41_text",
+        _DEEPSEEK_V4.but(
+            kinds=(coded("compress_ratios", {0: SLIDING}, other=_CSA), required("compress_ratios")),
+            by_kind={SLIDING: _DEEPSEEK_WINDOW, _CSA: _COMPRESSED},
         ),
     ),
     # Some layers have no RoPE.
@@ -239,31 +374,31 @@ FAMILIES: dict[str, Family] = _rows(
     (
         "cohere2",
         _adjacent(sliding_window_pattern=4, num_hidden_layers=40).but(
-            sizes=(8192, 64, 8192), names=_PERIOD, kinds=_BY_PERIOD, turns=patterns.windowed_only
+            sizes=(8192, 64, 8192), names=_PERIOD, kinds=_BY_PERIOD, rotates=patterns.windowed_only
         ),
     ),
     (
         "cohere2_moe",
         _adjacent(
             head=128, sliding_window_pattern=4, prefix_dense_sliding_window_pattern=1, first_k_dense_replace=0
-        ).but(kinds=(patterns.dense_prefix,), turns=patterns.windowed_or_dense),
+        ).but(kinds=(patterns.dense_prefix,), rotates=patterns.windowed_or_dense),
     ),
     (
         "exaone4 exaone_moe",
-        _half(sliding_window_pattern=4).but(kinds=(patterns.lettered, *_BY_PERIOD), turns=patterns.sliding_or_all),
+        _half(sliding_window_pattern=4).but(kinds=(patterns.lettered, *_BY_PERIOD), rotates=patterns.sliding_or_all),
     ),
     (
         "afmoe",
         _half(head=128, global_attn_every_n_layers=4).but(
-            kinds=(every("global_attn_every_n_layers"),), turns=patterns.sliding_only
+            kinds=(every("global_attn_every_n_layers"),), rotates=patterns.sliding_only
         ),
     ),
-    ("flint", _half(head=128).but(kinds=(every(4, at=1, also=(0, -1)),), turns=patterns.sliding_only)),
-    ("kolibri1", _half(head=128).but(kinds=(every(5),), turns=patterns.sliding_or_all)),
-    ("kolibri1_1", _half(head=128).but(kinds=(every(5, INDEXED),), turns=patterns.sliding_only)),
+    ("flint", _half(head=128).but(kinds=(every(4, at=1, also=(0, -1)),), rotates=patterns.sliding_only)),
+    ("kolibri1", _half(head=128).but(kinds=(every(5),), rotates=patterns.sliding_or_all)),
+    ("kolibri1_1", _half(head=128).but(kinds=(every(5, INDEXED),), rotates=patterns.sliding_only)),
     (
         "lara_mini",
-        _half(head=128).but(kinds=(cycle(LINEAR, SLIDING, LINEAR, FULL, SLIDING),), turns=patterns.sliding_only),
+        _half(head=128).but(kinds=(cycle(LINEAR, SLIDING, LINEAR, FULL, SLIDING),), rotates=patterns.sliding_only),
     ),
     ("beam", _half(head=128).but(keyed=True, kinds=(every(6, also=(-1,)),), by_kind={FULL: Kind(parameters=None)})),
     (
@@ -278,7 +413,7 @@ FAMILIES: dict[str, Family] = _rows(
         "granite_swa granitemoe_swa",
         _half().but(
             kinds=(every(4, at=0),),
-            turns=patterns.nonzero_base(cycle(SLIDING)),
+            rotates=patterns.nonzero_base(cycle(SLIDING)),
             lists={"rope_theta": "layer_rope_theta"},
         ),
     ),
@@ -324,9 +459,16 @@ FAMILIES: dict[str, Family] = _rows(
         ),
     ),
     ("modernbert modernbert-decoder", _MODERNBERT),
-    ("olmo3", _half(5e5, num_hidden_layers=32).but(kinds=(every(4),), by_kind={SLIDING: Kind(scaled=False)})),
+    (
+        "olmo3",
+        _half(5e5, num_hidden_layers=32).but(
+            kinds=(every(4),),
+            by_kind={SLIDING: Kind(scaled=False)},
+            other_keys=("rope_local_base_freq",),  # its code gives the sliding layers no base of their own
+        ),
+    ),
     ("dory", _two_bases(1e7, 1e4, _half(head=256), every(4)).but(mlp_blocks=True)),
-    ("laguna", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL), parameters=_HALF_TURNS)),
+    ("laguna", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL), parameters=_HALF_OF_HEAD)),
     ("mellum", _two_bases(5e5, 1e4, _half(head=128), cycle(FULL))),
     (
         "lfm3",
@@ -341,8 +483,15 @@ FAMILIES: dict[str, Family] = _rows(
     (
         "mimo_v2_flash",
         _half(5e6, head=192, fraction=0.334).but(
-            kinds=(coded("hybrid_layer_pattern", {0: FULL, 1: SLIDING}), every(6, also=(0,))),
+            kinds=(_MIMO_PATTERN, every(6, also=(0,))),
             by_kind={SLIDING: Kind(1e4, "swa_rope_theta", head=("swa_head_dim", None))},
+        ),
+    ),
+    (
+        "mimo_v2",
+        _half(None).but(
+            kinds=(_MIMO_PATTERN, required("hybrid_layer_pattern")),
+            by_kind={SLIDING: Kind(base_key="swa_rope_theta", head=("swa_head_dim", None))},
         ),
     ),
     (
@@ -369,7 +518,7 @@ FAMILIES: dict[str, Family] = _rows(
         _half(head=128).but(
             keyed=True,
             kinds=(cycle("hybrid"),),
-            by_kind={"hybrid": Kind(5e6, parameters=_HALF_TURNS), "hybrid_sliding": Kind(parameters=_HALF_TURNS)},
+            by_kind={"hybrid": Kind(5e6, parameters=_HALF_OF_HEAD), "hybrid_sliding": Kind(parameters=_HALF_OF_HEAD)},
         ),
     ),
     # Image and video axes.
@@ -380,6 +529,7 @@ FAMILIES: dict[str, Family] = _rows(
     ("glm4v_moe_text", _sections(_half(fraction=0.5), 8, 12, 12)),
     ("glm_image_text", _sections(_half(), 8, 12, 12)),
     ("qwen3_vl_text", _interleaved(_half(5e5, head=128), 24, 20, 20)),
+    ("qwen3_asr_text", _interleaved(_half(5e6, head=128), 24, 20, 20)),
     ("qwen3_vl_moe_text", _interleaved(_half(5e5), 24, 20, 20)),
     ("qwen3_omni_moe_text", _interleaved(_half(1e6), 24, 20, 20)),
     ("qwen3_omni_moe_talker_text", _interleaved(_half(), 24, 20, 20)),
@@ -389,6 +539,11 @@ FAMILIES: dict[str, Family] = _rows(
     ("qwen4_exp_text qwen4_moe_text qwen4_text", _interleaved(_QWEN4, 11, 11, 10)),
     ("hy_v4_vl_text", _interleaved(_latent(), 12, 10, 10)),
     ("ernie4_5_vl_moe_text", _adjacent(5e5).but(axes="text")),
+    # Image tokens also rotate the second half of each head, by frequencies that are among the weights.
+    (
+        "falcon_perception",
+        _adjacent(fraction=0.5).but(names={**_PARAMS_NAMES, "max_position_embeddings": ("max_seq_len",)}, axes="text"),
+    ),
     (
         "neomme",
         _half(head=64).but(
@@ -399,6 +554,22 @@ FAMILIES: dict[str, Family] = _rows(
     ),
     # RoPE is optional.
     ("falcon", _half().but(guards=(_unless("alibi", "so the model has ALiBi and no RoPE"),))),
+    (
+        "baichuan",
+        _half().but(
+            variants=(Variant("13B", _is_baichuan_13b, Family(refusal="whose 13B models have ALiBi and no RoPE")),)
+        ),
+    ),
+    (
+        "mpt",
+        Family(
+            refusal="which has no RoPE unless attn_config.rope is true",
+            variants=(
+                Variant("`attn_config.rope`, with `rope_impl` hf", lambda config: _mpt_has_rope(config, "hf"), _MPT_HF),
+                Variant("`attn_config.rope`", _mpt_has_rope, _MPT_DAIL),
+            ),
+        ),
+    ),
     ("esm", _half().but(guards=_rope_if("position_embedding_type", "rotary"))),
     ("granitemoehybrid", _half().but(kinds=(cycle(LINEAR),), guards=_rope_if("position_embedding_type", "rope"))),
     (
@@ -408,14 +579,14 @@ FAMILIES: dict[str, Family] = _rows(
             kinds=(required("layers_block_type"),),
             guards=(
                 *_rope_if("use_mem_rope", True),
-                _unless("use_long_context", "and releases of transformers disagree on its base. Remove it, pass base="),
+                _unless("use_long_context", "and releases of transformers disagree on its base. Pass base=", "base"),
             ),
         ),
     ),
     # Refused.
     (
         """albert bart bert bloom deberta deberta-v2 distilbert electra glm5_next_text gpt2 gpt_bigcode gpt_neo
-        inkling2_text jamba kimi_linear mamba mamba2 mpt nemotron_h opt roberta t5 zamba""",
+        inkling2_text jamba kimi_linear mamba mamba2 nemotron_h opt roberta t5 zamba""",
         Family(refusal="which has no RoPE, whatever keys its config holds"),
     ),
     ("blt", Family(refusal="whose parts differ. Pass its encoder_config, global_config or decoder_config")),
@@ -423,7 +594,7 @@ FAMILIES: dict[str, Family] = _rows(
     (
         "hunyuan_vl_text",
         Family(
-            refusal="whose formula is not a rotation: the two features of an image token's pair turn by different "
+            refusal="whose formula is not a rotation: the two features of an image token's pair rotate by different "
             "angles. For text alone, set model_type to 'hunyuan_v1_dense' and remove the sections"
         ),
     ),
@@ -433,6 +604,7 @@ TEXT_MODELS = {
     "emu3": "emu3_text_model",
     "evollamodel": "evolla",
     "exaone4_5": "exaone4",
+    "glm4vmoe_text": "glm4v_moe_text",  # as transformers 4.57 wrote it
     "kimi_k25": "deepseek_v3",
     "lfm3_vl": "lfm3",
     "llava": "llama",
@@ -441,6 +613,9 @@ TEXT_MODELS = {
     "step3p7": "step3p5",
 }
 """The text model inside a larger one, where its `model_type` is not the larger one's with `_text` added."""
+
+ROPE_OF_OTHER_PARTS = {"molmo3", "musicflamingo"}
+"""Larger models whose own `rope_parameters` are for another part than their text model."""
 
 UNKNOWN = _half(None)
 """For a `model_type` outside the table, once the caller has given the pairing. It has no defaults."""

@@ -1,6 +1,6 @@
 """A GGUF file's RoPE, layer by layer, as it applies to the weights in that file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
@@ -41,24 +41,25 @@ _ROPE_KEYS = {
 }
 
 
-def read(path: Path) -> Description:
-    """Reads the keys and the divisors, and none of the weights."""
+def read(path: Path, overridden: Collection[str] = ()) -> Description:
+    """Reads the keys and the divisors, and none of the weights. An `overridden` scaling or axes is not read."""
     try:
-        return _describe(Model(path), str(path))
+        return _describe(Model(path), str(path), overridden)
     except ConfigError:
         raise
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{path}: {error}") from error
 
 
-def _describe(model: Model, origin: str) -> Description:
+def _describe(model: Model, origin: str, overridden: Collection[str]) -> Description:
     row = _row(model)
-    if unknown := sorted(model.keys("rope.") - _ROPE_KEYS):
+    replaced = model.keys("rope.scaling.") if "scaling" in overridden else set()
+    if unknown := sorted(model.keys("rope.") - _ROPE_KEYS - replaced):
         raise ValueError(f"{model.name(unknown[0])} is not a key that ropekit knows, and it may change the rotation")
     depth = _depth(model)
-    full = _full_layer(model, row, depth)
+    full = _full_layer(model, row, depth, overridden)
     slides = _slides(model, row.sliding, depth) if row.sliding else []
-    turns = _turns(model, row, depth, slides)
+    rotates = _rotates(model, row, depth, slides)
 
     kinds, layers = [], []
     for i, attends in enumerate(_attends(model, row, depth)):
@@ -66,7 +67,7 @@ def _describe(model: Model, origin: str) -> Description:
         if row.sliding and slides and slides[i]:
             kind, layer = row.sliding.kind, _sliding_layer(model, row.sliding, full)
         kinds.append(kind)
-        layers.append(layer if attends and turns[i] else Layer(layer.head_dim, rotary_dim=0))
+        layers.append(layer if attends and rotates[i] else Layer(layer.head_dim, rotary_dim=0))
 
     longest = model.get("context_length", count, None)
     trained = model.get("rope.scaling.original_context_length", integer, 0) or (None if full.scaling else longest)
@@ -91,7 +92,7 @@ def _row(model: Model) -> Architecture:
 
 
 def _depth(model: Model) -> int:
-    """The last blocks may predict further tokens, and are no layers of the model itself."""
+    """The number of layers, without the last blocks if these are for multi-token prediction."""
     blocks, extra = model.need("block_count", count), model.get("nextn_predict_layers", integer, 0)
     if not extra < blocks <= _MOST_LAYERS:
         raise ValueError(f"{model.name('block_count')} must be from {extra + 1} to {_MOST_LAYERS}, got {blocks}")
@@ -134,13 +135,14 @@ def _head_dim(model: Model, row: Architecture, depth: int) -> int:
     )
 
 
-def _full_layer(model: Model, row: Architecture, depth: int) -> Layer:
+def _full_layer(model: Model, row: Architecture, depth: int, overridden: Collection[str]) -> Layer:
     head_dim = _head_dim(model, row, depth)
     rotary_dim = _rotary_dim(model, "rope.dimension_count", head_dim, head_dim)
     pairs = (rotary_dim or head_dim) // 2
     base = model.get("rope.freq_base", positive, 10000.0)
-    axes = _axes(model, row.axes, pairs) if row.axes else None
-    return Layer(head_dim, base, rotary_dim, pairing=row.pairing, scaling=scaling(model, row, pairs, base), axes=axes)
+    axes = _axes(model, row.axes, pairs) if row.axes and "axes" not in overridden else None
+    scaled = None if "scaling" in overridden else scaling(model, row, pairs, base)
+    return Layer(head_dim, base, rotary_dim, pairing=row.pairing, scaling=scaled, axes=axes)
 
 
 def _sliding_layer(model: Model, sliding: Sliding, full: Layer) -> Layer:
@@ -170,7 +172,7 @@ def _axes(model: Model, kind: type[Axes], pairs: int) -> Axes:
 
 
 def _slides(model: Model, sliding: Sliding, depth: int) -> list[bool]:
-    """Whether each layer slides; empty for a model without a window."""
+    """Whether each layer has sliding-window attention; empty for a model without a window."""
     window = model.get("attention.sliding_window", integer, 0)
     if sliding.depth and bool(window) != (depth == sliding.depth):
         raise ValueError(
@@ -198,7 +200,7 @@ def _attends(model: Model, row: Architecture, depth: int) -> list[bool]:
     return [not recurrent for recurrent in model.get("attention.recurrent_layers", _by_layer(flag, depth), by_period)]
 
 
-def _turns(model: Model, row: Architecture, depth: int, slides: list[bool]) -> list[bool]:
+def _rotates(model: Model, row: Architecture, depth: int, slides: list[bool]) -> list[bool]:
     """Whether each layer's attention uses RoPE."""
     if stated := model.get("attention.rope_pattern", _by_layer(flag, depth), None):
         return list(stated)

@@ -14,17 +14,17 @@ class Sliding:
     """Which layers attend through a window, and how their RoPE differs."""
 
     period: int | None
-    """One layer in so many has full attention, unless the file gives a pattern. None: it must give one."""
+    """Every `period`-th layer has full attention, unless the file gives a pattern. None: it must give one."""
     full_first: bool = False
     """The full layer starts each period. Otherwise it ends it."""
     optional: bool = False
     """No layer slides unless the file gives a window."""
     depth: int | None = None
-    """llama.cpp goes by this number of layers, not by the window."""
+    """llama.cpp uses sliding windows in exactly the models with this many layers, whatever the file says."""
     base: float | None = None
-    """Unless the file gives one. None is the base of the full layers."""
+    """The sliding layers' base, unless the file gives one. None: that of the full layers."""
     scaled: bool = True
-    """The file's scaling and divisors reach the sliding layers."""
+    """The file's scaling and divisors apply to the sliding layers."""
     only: bool = False
     """The full layers have no RoPE."""
     kind: str = "sliding_attention"
@@ -41,11 +41,11 @@ class Architecture:
     with_sections: "Architecture | None" = None
     """The row to use if the file has sections."""
     latent: bool = False
-    """Queries and keys turn in a slice of their own, which is the head here."""
+    """Latent attention: queries and keys have a separate slice for RoPE, which `head_dim` stands for."""
     plain_period: int = 0
-    """The last layer in each so many has no RoPE."""
+    """Every `plain_period`-th layer has no RoPE."""
     attention_period: int = 0
-    """Only the last layer in each so many has attention, unless the file says otherwise."""
+    """Only every `attention_period`-th layer has attention, unless the file says otherwise."""
     other_kind: str = "linear_attention"
     """The kind of a layer without attention."""
     needs_divisors: bool = False

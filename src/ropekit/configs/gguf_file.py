@@ -12,7 +12,7 @@ from ..scalars import integer
 from .description import ConfigError
 
 try:
-    from gguf import GGUFReader, GGUFValueType
+    from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType
 except ImportError as error:
     raise ImportError(
         f'Reading a .gguf file needs ropekit\'s "gguf" extra. In a clone of ropekit: pip install ".[gguf]" ({error})'
@@ -20,6 +20,9 @@ except ImportError as error:
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+DIVISORS_MARK = "rope_f"
+"""In the name of each tensor that scales the frequencies, such as `rope_freqs.weight`."""
 
 # Far above any model's. They keep a damaged count from walking through gigabytes of weights.
 _MOST_TENSORS = 2**16
@@ -89,7 +92,7 @@ def _parts(path: Path) -> list["_Reader"]:
         parts.append(given if sibling == path else _open(sibling))
         if (number := _split_count(parts[-1], "split.no")) != i:
             raise ValueError(f"split.no of {sibling.name} must be {i}, got {number}")
-    found, stated = sum(len(part.tensors) for part in parts), _split_count(parts[0], "split.tensors.count")
+    found, stated = sum(part.tensor_count for part in parts), _split_count(parts[0], "split.tensors.count")
     if found != stated:
         raise ValueError(f"split.tensors.count is {stated}, but the parts hold {found} tensors: they do not match")
     return parts
@@ -142,6 +145,20 @@ class _Reader(GGUFReader):  # type: ignore[misc]
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
         return super()._build_tensor_info(offs, _plausible(count, _MOST_TENSORS, "tensors"))
+
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        """Leaves out weights of a type that is newer than the gguf package. Only their start is checked."""
+        self.tensor_count = len(fields)
+        known = []
+        for field in fields:
+            kind, offset = (int(part[0]) for part in field.parts[-2:])
+            if kind in GGML_QUANT_SIZES:
+                known.append(field)
+            elif DIVISORS_MARK in field.name:
+                raise ValueError(f"{field.name} must hold F32 divisors, but has the unknown type {kind}")
+            else:
+                self._reach(int(start_offs) + offset + 1)
+        super()._build_tensors(start_offs, known)
 
     def _skip_strings(self, offset: int, items: int) -> int:
         length = struct.Struct("<Q" if self.endianess.name == "LITTLE" else ">Q").unpack_from

@@ -12,11 +12,11 @@ import numpy as np
 from ..scalars import each, finite, integer, positive
 from ..scaling import Divisors, Linear, LongRope, Proportional, Scaling, Vector, Yarn
 from .gguf_architectures import Architecture
-from .gguf_file import Model, count, flag, text
+from .gguf_file import DIVISORS_MARK, Model, count, flag, text
 
 _FIXED, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-_STILL = 1e29
-"""The converter stops a pair with a divisor of 1e30."""
+_UNROTATED = 1e29
+"""The converter gives a divisor of 1e30 to a pair that is not rotated."""
 
 
 def scaling(model: Model, row: Architecture, pairs: int, base: float) -> Scaling | None:
@@ -63,7 +63,7 @@ def _trained_length(model: Model) -> int:
 
 
 def _divisors(model: Model, pairs: int) -> dict[str, Vector]:
-    tensors = {name: tensor for name, tensor in model.tensors.items() if "rope_f" in name}
+    tensors = {name: tensor for name, tensor in model.tensors.items() if DIVISORS_MARK in name}
     if set(tensors) not in (set(), {_FIXED}, {_SHORT, _LONG}):
         raise ValueError(f"the divisors must be {_FIXED}, or {_SHORT} and {_LONG}; got {', '.join(sorted(tensors))}")
     for name, tensor in tensors.items():
@@ -76,12 +76,12 @@ def _divisors(model: Model, pairs: int) -> dict[str, Vector]:
 
 
 def _proportional(divisors: Vector) -> Proportional | None:
-    """The p-RoPE that these divisors spell, if they do."""
-    turning = int((divisors < _STILL).sum())
-    candidate = Proportional(turning / len(divisors), factor=divisors[0])
-    stopped = np.where(divisors < _STILL, 1 / divisors, 0.0)
+    """The `Proportional` scaling (p-RoPE) that equals these divisors, if there is one."""
+    rotated = int((divisors < _UNROTATED).sum())
+    candidate = Proportional(rotated / len(divisors), factor=divisors[0])
+    stopped = np.where(divisors < _UNROTATED, 1 / divisors, 0.0)
     same = np.array_equal(candidate.scale(np.ones(len(divisors)), 1.0), stopped)
-    return candidate if same and turning < len(divisors) else None
+    return candidate if same and rotated < len(divisors) else None
 
 
 def _yarn(model: Model, row: Architecture, factor: float, attn_factor: float) -> Yarn:

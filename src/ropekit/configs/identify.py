@@ -2,27 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .description import ConfigError
-from .families import FAMILIES, TEXT_MODELS, UNKNOWN, UNKNOWN_BY_KEY
-from .family import NAMES, Family
-from .keys import Keys, Value
+from .families import FAMILIES, PARAMS_JSON, ROPE_OF_OTHER_PARTS, TEXT_MODELS, UNKNOWN, UNKNOWN_BY_KEY
+from .family import Family
+from .keys import Keys
 
 MAX_DEPTH = 8
 
 _TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config", "decoder_config", "decoder")
-_SIZE_KEYS = ("hidden_size", "num_attention_heads", "max_position_embeddings")
 _POSITION_KEY = re.compile(r"(?<![a-z])(m?rope|rotary|alibi|xpos)|ntk")
-_SWITCHES = ("rotary", "use_rope")
-"""These are harmless if true; other unknown keys are harmless if false."""
-_READ_IN_ANY_FAMILY = {
-    *NAMES["rope_theta"],
-    *NAMES["partial_rotary_factor"],
-    *("rope_parameters", "rope_scaling", "rope_scaling_layers", "rope_interleave", "rope_interleaved", "rotary_dim"),
-    *("no_rope_layers", "no_rope_layer_interval"),
-}
 
 
 class TextModel(NamedTuple):
@@ -30,22 +20,30 @@ class TextModel(NamedTuple):
     family: Family
     config: Keys
     """With the family's names and defaults."""
+    outer: list[Keys]
+    """The configs that enclose `config`, in which a user may have put a RoPE setting by mistake."""
 
 
-def identify(config: Keys, pairing_given: bool) -> TextModel:
-    model_type, config = _descend(config)
+def identify(config: Keys, overrides: Mapping[str, Any]) -> TextModel:
+    model_type, config, outer = _descend(config)
     row = _row(model_type)
-    family = FAMILIES[row] if row else _unknown(model_type, config, pairing_given)
+    family = (FAMILIES[row] if row else _unknown(model_type, config, overrides)).variant_for(config)
     if family.refusal:
         raise ConfigError(f"{config.origin}: model_type is {model_type!r}, {family.refusal}")
-    for key, accepts, reason in family.guards:
-        raw = config.raw.get(key)
-        if not accepts(raw):
-            raise Value(config.origin, config.path + key, raw).error(f", {reason}")
-    # transformers 4 left default values out of nested configs. At the top, missing sizes mean a broken file.
-    sizes = dict(zip(_SIZE_KEYS, family.sizes, strict=True)) if family.sizes and config.path else {}
-    config = replace(config, names={**NAMES, **family.names}, defaults={**sizes, **family.defaults})
-    return TextModel(model_type, family, config)
+    for guard in family.guards:
+        guard.check(config, overrides)
+    return TextModel(model_type, family, family.view(config), outer)
+
+
+def model_type_of(config: Keys) -> str:
+    """In lower case, and empty if the config has none. Meta's and Mistral's own format is `PARAMS_JSON`."""
+    model_type = value.name() if (value := config.get("model_type")) else ""
+    if model_type in ("", "transformer") and config.get("dim") and config.get("n_heads"):
+        # Other code bases have `dim` and `n_heads` too, with other conventions.
+        marks = ("multiple_of", "ffn_dim_multiplier", "hidden_dim", "n_kv_heads")
+        if not config.get("_class_name") and (config.origin.endswith(PARAMS_JSON) or any(map(config.get, marks))):
+            return PARAMS_JSON
+    return model_type
 
 
 def _row(model_type: str) -> str | None:
@@ -54,12 +52,13 @@ def _row(model_type: str) -> str | None:
     )
 
 
-def _descend(config: Keys) -> tuple[str, Keys]:
-    """The innermost text config and its `model_type`, which the config round it may have to supply."""
-    outer = ""
+def _descend(config: Keys) -> tuple[str, Keys, list[Keys]]:
+    """The text model's `model_type`, which an enclosing config may have to supply; its config; the enclosing ones."""
+    outer_type = ""
+    outer: list[Keys] = []
     for _ in range(MAX_DEPTH):
-        model_type = value.name() if (value := config.get("model_type")) else ""
-        if (row := _row(outer)) and not _row(model_type) and model_type in ("", f"{outer}_text"):
+        model_type = model_type_of(config)
+        if (row := _row(outer_type)) and not _row(model_type) and model_type in ("", f"{outer_type}_text"):
             model_type = row
         # A text model may hold other models' configs too, such as an audio decoder's.
         is_text = model_type in FAMILIES or any(_POSITION_KEY.search(key) for key in config)
@@ -68,39 +67,22 @@ def _descend(config: Keys) -> tuple[str, Keys]:
         if key is None:
             if value := config.get("text_config"):
                 raise value.error(", but must be an object, {...}")
-            return model_type, config
-        inner = config.need(key).keys()
-        _check_scaling_is_inside(config, inner)
-        outer, config = model_type, inner
+            return model_type, config, outer
+        if model_type not in ROPE_OF_OTHER_PARTS:
+            outer.append(config)
+        outer_type, config = model_type, config.need(key).keys()
     raise ConfigError(f"{config.origin}: text_config is nested more than {MAX_DEPTH} deep")
 
 
-def _check_scaling_is_inside(outer: Keys, inner: Keys) -> None:
-    def factor(config: Keys) -> Value | None:
-        sections = (config.get(key) for key in ("rope_parameters", "rope_scaling"))
-        return next((value for section in sections if section and (value := section.keys().get("factor"))), None)
-
-    if (outside := factor(outer)) and not ((inside := factor(inner)) and inside.raw == outside.raw):
-        raise outside.error(f", but the text model reads only {inner.path[:-1]}. Move the scaling there, or remove it")
-
-
-def _unknown(model_type: str, config: Keys, pairing_given: bool) -> Family:
+def _unknown(model_type: str, config: Keys, overrides: Mapping[str, Any]) -> Family:
     subject = f"{config.origin}: {config.path}model_type " + (
         f"{model_type!r} is unknown" if model_type else "is missing"
     )
     position_keys = [key for key in config if _POSITION_KEY.search(key)]
-    if not pairing_given:
+    if "pairing" not in overrides:
         doubt = "" if position_keys else ", and no key speaks of RoPE, so the model may have no RoPE"
         raise ConfigError(
             f"{subject}{doubt}. No config says how features pair: look in the model's code, and pass "
             "pairing='half' or pairing='adjacent'"
         )
-    marker = next((key for key in UNKNOWN_BY_KEY if key in position_keys), None)
-    family = UNKNOWN_BY_KEY[marker] if marker else UNKNOWN
-    read = {*_READ_IN_ANY_FAMILY, marker, *(kind.base_key for kind in family.by_kind.values())}
-    for key in position_keys:
-        if key not in read and (value := config.get(key)) and value.raw is not (key in _SWITCHES):
-            raise value.error(
-                ", and only the model's code knows what that means. Remove it and pass what it implies, such as base="
-            )
-    return family
+    return next((family for key, family in UNKNOWN_BY_KEY.items() if key in position_keys and config.raw[key]), UNKNOWN)

@@ -9,6 +9,8 @@ from typing import Any
 
 from .description import ConfigError
 
+MAX_KEYS = 10_000
+
 
 @dataclass(frozen=True)
 class Value:
@@ -80,11 +82,16 @@ class Keys:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[str]:
+        if len(self.raw) > MAX_KEYS:
+            raise ConfigError(f"{self.origin}: {self.path[:-1] or 'it'} has more than {MAX_KEYS:,} keys")
         return (str(key) for key, raw in self.raw.items() if raw is not None)
+
+    def entries(self) -> Iterator[tuple[str, Value]]:
+        return ((key, Value(self.origin, self.path + key, self.raw.get(key))) for key in self)
 
     def stated(self, name: str) -> Value | None:
         """What the config itself says, under any of the setting's keys."""
-        values = [value for key in self.names.get(name, (name,)) if (value := self._at(key))]
+        values = [value for key in self.names.get(name, (name,)) if (value := self.at(key))]
         for other in values[1:]:
             if other.raw != values[0].raw:
                 raise values[0].error(f", but {other}. They name one setting: correct or remove one of them")
@@ -112,10 +119,11 @@ class Keys:
     def missing(self, name: str, way_out: str = "Add it to the config") -> ConfigError:
         return ConfigError(f"{self.origin}: {self.spell(name)} is missing. {way_out}")
 
-    def _at(self, key: str) -> Value | None:
+    def at(self, key: str) -> Value | None:
+        """The value of exactly this key, without other names or defaults."""
         outer, dot, inner = key.partition(".")
         raw = self.raw.get(outer)
         if raw is None:
             return None
         value = Value(self.origin, self.path + outer, raw)
-        return value.keys()._at(inner) if dot else value
+        return value.keys().at(inner) if dot else value

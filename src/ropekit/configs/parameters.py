@@ -1,7 +1,8 @@
-"""One layer's RoPE parameters, gathered from both generations of keys."""
+"""One layer's RoPE parameters, gathered from the keys of transformers 5 and from the older ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 
 from .description import ConfigError
 from .family import Family, Kind
@@ -12,12 +13,14 @@ FRACTION = "partial_rotary_factor"
 TRAINED_LENGTH = "original_max_position_embeddings"
 MAX_LENGTH = "max_position_embeddings"
 
-_TYPE_KEYS = ("rope_type", "type")
-_OLDER_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
+SECTIONS = ("rope_parameters", "rope_scaling")
+"""The objects that hold a scaling: transformers 5 writes the first, and earlier releases the second."""
+TYPE_KEYS = ("rope_type", "type")
+OLDER_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 _AT_THE_TOP = (BASE, FRACTION, TRAINED_LENGTH, MAX_LENGTH)
 _BESIDE_SCALING = (BASE, FRACTION, "mrope_section", "mrope_interleaved", "interleaved")
 # `llama_4_scaling_beta` scales queries outside RoPE, and `finetuned` matters only to the dynamic form of YaRN.
-_WITHOUT_EFFECT = (*_TYPE_KEYS, TRAINED_LENGTH, MAX_LENGTH, "llama_4_scaling_beta", "finetuned")
+_WITHOUT_EFFECT = (*TYPE_KEYS, TRAINED_LENGTH, MAX_LENGTH, "llama_4_scaling_beta", "finetuned")
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Parameters:
     own: Keys
     """The layer's entries in the config's lists, which win over all else."""
     sections: list[Keys]
-    """The winner first."""
+    """The parts of `rope_parameters` and `rope_scaling` that apply to the layer, the one that wins first."""
     assumed: Keys
     """The family's own parameters, for a config with no section."""
     type: str
@@ -54,11 +57,12 @@ class Parameters:
     def check_all_read(self) -> None:
         known = {*self.read, *_BESIDE_SCALING, *_WITHOUT_EFFECT}
         for section in self.sections:
-            for key in section:
-                if key not in known:
+            for key, value in section.entries():
+                if key not in known and not (key == "factor" and value.raw == 1):
                     what = f"rope_type {self.type!r}" if self.type_value else "RoPE without a rope_type"
-                    raise Value(section.origin, section.path + key, section.raw.get(key)).error(
-                        f", but {what} has no such parameter. Correct or remove it, or pass scaling="
+                    meant = "".join(f" If you meant {name}, correct it." for name in get_close_matches(key, known, 1))
+                    raise value.error(
+                        f", but {what} has no such parameter.{meant} Otherwise remove it, or pass scaling="
                     )
 
 
@@ -69,11 +73,12 @@ def gather(
     label = kind.label or name
     sections: list[Keys] = []
     keyed = False
-    for key in ("rope_parameters", "rope_scaling"):
+    added = _added_scaling(config, family)
+    for key in SECTIONS:
         if not (value := config.stated(key)) or not (section := value.keys()).raw:
             continue
         if not _is_keyed(section, label):
-            if family.keyed and not keyed:
+            if family.keyed and (added or not keyed):
                 raise _not_keyed(value)
             section = section if kind.scaled else _unscaled(section)
             sections.append(_without(section, BASE) if kind.base_key else section)
@@ -94,13 +99,26 @@ def gather(
     if not scaled:
         sections = [_unscaled(section) for section in sections]
     types = [_type(section, family) for section in (*sections, assumed)]
-    rope_type, type_value = next((found for found in types if found), ("default", None))
+    named = [found for found in types if found]
+    if added:
+        named.sort(key=lambda found: found[0] == "default")
+    rope_type, type_value = named[0] if named else ("default", None)
     # An older section fills the newer one's gaps, unless it describes another scaling.
     sections = [
         _unscaled(section) if found and found[0] != rope_type else section
         for section, found in zip(sections, types, strict=False)
     ]
     return Parameters(config, Keys(config.origin, own, config.path), sections, assumed, rope_type, type_value)
+
+
+def _added_scaling(config: Keys, family: Family) -> bool:
+    """Whether `rope_scaling` names a scaling that `rope_parameters` do not, as when it is pasted from a model card."""
+    newer, older = map(config.stated, SECTIONS)
+    if not newer or not older or not (pasted := _type(older.keys(), family)):
+        return False
+    by_layer_type = (value.keys() for _, value in newer.keys().entries() if isinstance(value.raw, Mapping))
+    types = (_type(section, family) for section in (newer.keys(), *by_layer_type))
+    return pasted[0] not in ("default", *(found[0] for found in types if found))
 
 
 def _is_keyed(section: Keys, label: str) -> bool:
@@ -131,8 +149,8 @@ def _check_kinds_are_known(config: Keys, family: Family, value: Value) -> None:
 
 
 def _type(section: Keys, family: Family) -> tuple[str, Value] | None:
-    meanings = {**_OLDER_TYPES, **family.types}
-    found = [(meanings.get(value.name(), value.name()), value) for key in _TYPE_KEYS if (value := section.get(key))]
+    meanings = {**OLDER_TYPES, **family.types}
+    found = [(meanings.get(value.name(), value.name()), value) for key in TYPE_KEYS if (value := section.get(key))]
     # transformers 4 wrote `"type": "default"` back into configs, where it stays when someone adds a rope_type.
     if len(found) == 2 and found[1][0] not in (found[0][0], "default"):
         raise found[0][1].error(f", but {found[1][1]}. They name one setting: correct or remove one of them")

@@ -1,4 +1,4 @@
-"""Rules that a family's row names: which kind each layer is, and which layers turn."""
+"""Rules that a family's row names: which kind each layer is, and which layers have RoPE."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,7 +11,7 @@ LINEAR = "linear_attention"
 
 KindRule = Callable[[Keys, int], Sequence[str] | None]
 """The kinds of `count` layers, or None if the config lacks the rule's key."""
-TurnRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
+RopeRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
 """Whether each layer has RoPE, from the layers' kinds."""
 
 
@@ -29,6 +29,12 @@ def every(
 
 def every_from_last(period: int) -> KindRule:
     return lambda config, count: [SLIDING if (count - 1 - i) % period else FULL for i in range(count)]
+
+
+def whole_groups(config: Keys, count: int) -> list[str]:
+    """Ling 2.5: full attention ends each group of `layer_group_size` layers, and fills an incomplete last group."""
+    size = config.need("layer_group_size").integer()
+    return [FULL if (i + 1) % size == 0 or i >= count - count % size else LINEAR for i in range(count)]
 
 
 def cycle(*kinds: str) -> KindRule:
@@ -125,7 +131,7 @@ def windowed_or_dense(config: Keys, kinds: Sequence[str]) -> list[bool]:
     mlps = coded("mlp_layer_types", {"dense": "dense", "sparse": "sparse"})(config, count)
     dense = [mlp == "dense" for mlp in mlps] if mlps else [i < leading for i in range(count)]
     forced = config.need("prefix_dense_sliding_window_pattern").integer() == 1
-    return [turns or (forced and dense[i]) for i, turns in enumerate(windowed_only(config, kinds))]
+    return [rotates or (forced and dense[i]) for i, rotates in enumerate(windowed_only(config, kinds))]
 
 
 def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
@@ -137,7 +143,7 @@ def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
     return [(i + 1) % step != 0 for i in range(count)]
 
 
-def nonzero_base(fallback: KindRule) -> TurnRule:
+def nonzero_base(fallback: KindRule) -> RopeRule:
     """Layers whose `layer_rope_theta` is not 0; without that key, those that `fallback` calls sliding."""
 
     def rule(config: Keys, kinds: Sequence[str]) -> list[bool]:

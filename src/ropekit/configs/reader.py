@@ -9,26 +9,26 @@ import numpy as np
 from ..axes import Axes, Interleaved, Sections
 from ..scalars import integer, positive
 from ..scaling import Frequencies, Scaling, Yarn
-from . import layers
+from . import layers, stray_keys
 from .description import ConfigError, Description, Layer
 from .family import Family, Kind
 from .identify import identify
 from .keys import Keys, Value
 from .parameters import BASE, FRACTION, MAX_LENGTH, TRAINED_LENGTH, Parameters, gather
 from .patterns import FULL
-from .scalings import read_fraction, read_scaling
+from .scalings import base_multiplier, read_fraction, read_scaling
 
 MAX_HEAD_DIM = 65_536
-MAX_VARIANTS = 64
+MAX_FORMS = 64
 
 Overrides = Mapping[str, Any]
 
 
-class _Variant(NamedTuple):
-    """All that sets one layer apart from another. Layers with equal variants are read once."""
+class _Form(NamedTuple):
+    """All that sets one layer apart from another. Layers with equal forms are read once."""
 
     kind: str
-    turns: bool
+    rotates: bool
     scaled: bool
     own_keys: dict[str, Any]
     own_values: dict[str, float]
@@ -36,28 +36,32 @@ class _Variant(NamedTuple):
 
 def read(source: Keys, overrides: Overrides) -> Description:
     """What `overrides` replace is not read, so that each is a way past a refusal. The caller applies them."""
-    model_type, family, config = identify(source, "pairing" in overrides)
+    model_type, family, config, outer = identify(source, overrides)
     counted = layers.kinds_of(config, family)
     kinds = [FULL] if counted is None else counted
-    turns = family.turns(config, kinds)
+    rotates = family.rotates(config, kinds)
     scaled = layers.scaled_layers(config, len(kinds))
     own_keys = layers.own_keys(config, len(kinds))
     own_values = layers.own_values(config, family, len(kinds))
 
-    variants: list[_Variant] = []
+    forms: list[_Form] = []
     distinct: list[Layer] = []
     found = []
     for i, kind in enumerate(kinds):
         raws = {name: values[i] for name, values in own_values.items()}
-        variant = _Variant(kind, turns[i], i in scaled, own_keys[i], raws)
-        if variant not in variants:
-            if len(variants) == MAX_VARIANTS:
-                raise ConfigError(f"{config.origin}: its layers are of more than {MAX_VARIANTS} different forms")
-            variants.append(variant)
-            distinct.append(_layer(config, family, variant, overrides))
-        found.append(distinct[variants.index(variant)])
+        form = _Form(kind, rotates[i], i in scaled, own_keys[i], raws)
+        if form not in forms:
+            if len(forms) == MAX_FORMS:
+                raise ConfigError(f"{config.origin}: its layers are of more than {MAX_FORMS} different forms")
+            forms.append(form)
+            distinct.append(_layer(config, family, form, overrides))
+        found.append(distinct[forms.index(form)])
     if "rotary_dim" not in overrides and all(layer.rotary_dim == 0 for layer in distinct):
         raise ConfigError(f"{config.origin}: the model has no RoPE in any layer (model_type is {model_type!r})")
+    known = family.known_keys()
+    stray_keys.check(config, known, distinct, overrides)
+    for enclosing in outer:
+        stray_keys.check_outer(enclosing, config, known, distinct, overrides)
 
     longest = value.integer() if (value := config.get(MAX_LENGTH)) else None
     return Description(
@@ -71,19 +75,23 @@ def read(source: Keys, overrides: Overrides) -> Description:
     )
 
 
-def _layer(config: Keys, family: Family, variant: _Variant, overrides: Overrides) -> Layer:
-    kind = family.by_kind.get(variant.kind, Kind())
-    config = _seen_by(config, kind, variant.own_keys)
-    head_dim = _head_dim(config, family, overrides)
+def _layer(config: Keys, family: Family, form: _Form, overrides: Overrides) -> Layer:
+    kind = family.by_kind.get(form.kind, Kind())
+    if kind.family:
+        family, config = kind.family, kind.family.view(config)
+    config = _seen_by(config, kind, form.own_keys)
+    head_dim = read_head_dim(config, overrides, latent=family.latent)
     identity = Layer(head_dim, rotary_dim=0)
-    if variant.kind in layers.WITHOUT_ROPE or not (variant.turns or family.softmax):
+    if (form.kind in layers.WITHOUT_ROPE and not kind.family) or not (form.rotates or family.softmax):
         return identity
-    parameters = gather(config, family, variant.kind, kind, variant.scaled, variant.own_values)
+    parameters = gather(config, family, form.kind, kind, form.scaled, form.own_values)
     if parameters is None or not (width := _width(parameters, family, head_dim, overrides)):
         return identity
     base = positive("base", overrides["base"]) if "base" in overrides else _base(parameters, family)
     scaling = None if "scaling" in overrides else read_scaling(parameters, family, width // 2)
-    if not variant.turns:  # latent attention scales its softmax in these layers too
+    if "base" not in overrides and "scaling" not in overrides:
+        base *= base_multiplier(parameters)
+    if not form.rotates:  # latent attention scales its softmax in these layers too
         return replace(identity, scaling=scaling) if scaling and scaling.softmax_factor != 1 else identity
     if isinstance(scaling, Yarn) and base <= 1 and "base" not in overrides:
         raise parameters.need(BASE).error(", but YaRN needs a base above 1")
@@ -95,7 +103,7 @@ def _layer(config: Keys, family: Family, variant: _Variant, overrides: Overrides
         base,
         None if start + width == head_dim else width,
         start,
-        _pairing(config, family),
+        overrides.get("pairing") or _pairing(config, family),
         scaling,
         None if "axes" in overrides else _axes(parameters, family, width // 2),
     )
@@ -113,24 +121,36 @@ def _seen_by(config: Keys, kind: Kind, own_keys: Mapping[str, Any]) -> Keys:
     return replace(config, raw={**config.raw, **own_keys} if own_keys else config.raw, names=names, defaults=defaults)
 
 
-def _head_dim(config: Keys, family: Family, overrides: Overrides) -> int:
-    # A null head_dim asks for the quotient, even where the family has a default.
-    derived = config.is_null("head_dim") and not family.latent
+def read_head_dim(config: Keys, overrides: Overrides, *, latent: bool = False) -> int:
+    """The config's head size, on which its `partial_rotary_factor` counts. If it has no valid one, the caller's."""
+    try:
+        return _stated_head_dim(config, latent)
+    except ConfigError:
+        if "head_dim" not in overrides:
+            raise
+    if (head_dim := integer("head_dim", overrides["head_dim"], 1)) > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM:,}, got {head_dim}")
+    return head_dim
+
+
+def _stated_head_dim(config: Keys, latent: bool) -> int:
+    # A null head_dim asks for hidden_size / num_attention_heads, even where the family has a default.
+    derived = config.is_null("head_dim") and not latent
     if value := config.stated("head_dim") if derived else config.get("head_dim"):
         return value.integer(most=MAX_HEAD_DIM)
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
-    if hidden and heads:
-        head_dim = hidden.integer() // heads.integer()
-        if not 1 <= head_dim <= MAX_HEAD_DIM:
-            raise hidden.error(f" and {heads}, so head_dim is {head_dim}, but must be from 1 to {MAX_HEAD_DIM:,}")
-        return head_dim
-    if "head_dim" in overrides:
-        return integer("head_dim", overrides["head_dim"], 1)
-    raise config.missing("num_attention_heads" if hidden else "hidden_size", "Add it or head_dim, or pass head_dim=")
+    if not hidden or not heads:
+        raise config.missing(
+            "num_attention_heads" if hidden else "hidden_size", "Add it or head_dim, or pass head_dim="
+        )
+    head_dim = hidden.integer() // heads.integer()
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
+        raise hidden.error(f" and {heads}, so head_dim is {head_dim}, but must be from 1 to {MAX_HEAD_DIM:,}")
+    return head_dim
 
 
 def _width(parameters: Parameters, family: Family, head_dim: int, overrides: Overrides) -> int:
-    """How many features turn."""
+    """How many features are rotated."""
     if "rotary_dim" in overrides:
         return head_dim if overrides["rotary_dim"] is None else integer("rotary_dim", overrides["rotary_dim"])
     config = parameters.config
@@ -149,7 +169,9 @@ def _width(parameters: Parameters, family: Family, head_dim: int, overrides: Ove
         width = count.integer(zero=True, most=head_dim)
     if width % 2 and "head_dim" not in overrides:
         cause = count or fraction or Value(config.origin, config.spell("head_dim"), head_dim)
-        raise cause.error(f", so {width} features would turn, but they turn in pairs. Correct it, or pass rotary_dim=")
+        raise cause.error(
+            f", so {width} features would be rotated, but they form pairs. Correct it, or pass rotary_dim="
+        )
     return width
 
 
@@ -164,7 +186,9 @@ def _base(parameters: Parameters, family: Family) -> float:
 
 
 def _pairing(config: Keys, family: Family) -> str:
-    if family.latent and (stated := config.get("rope_interleave")):
+    """`rope_traditional` is MLX's name for adjacent pairs."""
+    keys = ("rope_traditional", "rope_interleave") if family.latent else ("rope_traditional",)
+    if stated := replace(config, names={"adjacent": keys}).stated("adjacent"):
         return "adjacent" if stated.flag() else "half"
     return family.pairing
 
@@ -172,12 +196,13 @@ def _pairing(config: Keys, family: Family) -> str:
 def _reversed(parameters: Parameters, scaling: Scaling | None, base: float, pairs: int) -> Frequencies:
     if scaling and scaling.for_length(1) is not scaling:
         raise (parameters.type_value or parameters.need(BASE)).error(
-            ", but a scaling that follows the length cannot turn the other way. Pass scaling=Frequencies(...)"
+            ", which depends on the length, but this family rotates the other way and so needs fixed frequencies. "
+            "Pass scaling=Frequencies(...) with negative values"
         )
-    ladder = np.array([base ** (-i / pairs) for i in range(pairs)])
+    frequencies = np.array([base ** (-i / pairs) for i in range(pairs)])
     if scaling is None:
-        return Frequencies(tuple(-ladder))
-    return Frequencies(tuple(-scaling.scale(ladder, base)), attention_factor=scaling.attention_factor)
+        return Frequencies(tuple(-frequencies))
+    return Frequencies(tuple(-scaling.scale(frequencies, base)), attention_factor=scaling.attention_factor)
 
 
 def _axes(parameters: Parameters, family: Family, pairs: int) -> Axes | None:
@@ -190,11 +215,11 @@ def _axes(parameters: Parameters, family: Family, pairs: int) -> Axes | None:
     counts = [item.integer(zero=True) for item in value.items(1, 16)]
     stated = parameters.get("mrope_interleaved") or parameters.get("interleaved")
     if stated.flag() if stated else family.axes == "interleaved":
-        # The models deal pairs to the later axes while there are any, and never look at the first count.
+        # The models' code gives pairs to the later axes in rotation, and the rest to the first, whatever its count.
         later = [min(count, len(range(axis, pairs, len(counts)))) for axis, count in enumerate(counts[1:], 1)]
         return Interleaved((pairs - sum(later), *later))
     if sum(counts) != pairs:
-        raise value.error(f", but must add up to the {pairs} pairs that turn. Correct it, or pass axes=")
+        raise value.error(f", but must add up to the {pairs} pairs that are rotated. Correct it, or pass axes=")
     return Sections(tuple(counts))
 
 

@@ -9,21 +9,48 @@ from .family import Family
 from .keys import Value
 from .parameters import FRACTION, MAX_LENGTH, TRAINED_LENGTH, Parameters
 
+GTE_NTK = "GTE's ntk"
+"""The `rope_type` that GTE's row gives to its `ntk`. No config can name it, since names are read in lower case."""
+
 
 def read_scaling(parameters: Parameters, family: Family, pairs: int) -> Scaling | None:
     scaling = None
     if (value := parameters.type_value) and parameters.type != "default":
         if parameters.type not in _READERS:
-            known = ", ".join(("default", *_READERS))
-            raise value.error(f", an unknown scaling. Use one of {known}, or pass scaling=")
-        try:
-            scaling = _READERS[parameters.type](parameters, family, pairs)
-        except ConfigError:
-            raise
-        except ValueError as error:
-            raise value.error(f", and its {error}") from None
+            known = ", ".join(("default", *(name for name in _READERS if name != GTE_NTK)))
+            raise value.error(
+                f", an unknown scaling. If it is misspelt, use one of {known}. Otherwise pass the formula of the "
+                "model's code as scaling=, and do not go by its name: GTE's 'ntk', for one, is not ropekit's NTK"
+            )
+        scaling = _checked(value, lambda: _READERS[parameters.type](parameters, family, pairs))
     parameters.check_all_read()
+    if (own := family.scaling_key) and (stated := parameters.config.get(own.key)):
+        other = _checked(stated, lambda: own.read(stated, parameters.config))
+        if scaling and other and scaling != other:
+            raise stated.error(f", but {value}, and they make different scalings. Remove one, or pass scaling=")
+        return scaling or other
     return scaling
+
+
+def base_multiplier(parameters: Parameters) -> float:
+    """What the config's scaling multiplies the base by."""
+    return max(parameters.need("factor").number(), 1.0) if parameters.type == GTE_NTK else 1.0
+
+
+def _checked(cause: Value, read: Callable[[], Scaling | None]) -> Scaling | None:
+    """Names the config's key in the error of a scaling that rejects its arguments."""
+    try:
+        return read()
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise cause.error(f", and its {error}") from None
+
+
+def _gte_ntk(parameters: Parameters, family: Family, pairs: int) -> Scaling | None:
+    """GTE multiplies the base by `factor`, and divides every frequency by `factor ** (2 / rotary_dim)`."""
+    factor = base_multiplier(parameters)
+    return Linear(factor ** (1 / pairs)) if factor > 1 else None
 
 
 def _linear(parameters: Parameters, family: Family, pairs: int) -> Scaling:
@@ -128,11 +155,12 @@ def _number(parameters: Parameters, name: str, default: float, *, zero: bool = F
     return value.number(zero=zero) if (value := parameters.get(name)) else default
 
 
-_READERS: dict[str, Callable[[Parameters, Family, int], Scaling]] = {
+_READERS: dict[str, Callable[[Parameters, Family, int], Scaling | None]] = {
     "linear": _linear,
     "dynamic": _dynamic,
     "yarn": _yarn,
     "longrope": _longrope,
     "llama3": _llama3,
     "proportional": _proportional,
+    GTE_NTK: _gte_ntk,
 }

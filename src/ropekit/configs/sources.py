@@ -12,30 +12,30 @@ from .keys import Keys
 
 MAX_BYTES = 16 * 2**20
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII | re.IGNORECASE)
+_FILES = ("config.json", "params.json", "transformer/config.json")
+"""What is looked for in a folder or on the Hub, in this order. The last is where a diffusers pipeline keeps it."""
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.gguf)", re.ASCII | re.IGNORECASE)
 _DECISIVE_KEY = re.compile(r"(?<!p)rope|rotary|factor|head_dim|^(model_)?type$")
 
 
-def as_path(source: Any) -> Path | None:
-    if not isinstance(source, str | os.PathLike):
-        return None
-    if source == "":
+def load(source: Any, revision: str | None, subfolder: str | os.PathLike[str] | None) -> Keys | Path:
+    """The keys of a config, or the path of a GGUF file."""
+    if not isinstance(revision, str | None):
+        raise TypeError(f"revision must be a branch, a tag or a commit, as a string; got {revision!r}")
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise TypeError(f"subfolder must be a string or a path, got {subfolder!r}")
+    if isinstance(source, str) and not source:
         raise ConfigError("source is an empty string; give a config.json, a model folder or a Hub id")
-    return Path(os.path.expanduser(source))
-
-
-def load(source: Any, revision: str | None, subfolder: str | None) -> Keys:
-    path = as_path(source)
-    if path and isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(path):
-        return _read(_download(source, revision, subfolder), str(Path(source, subfolder or "", "config.json")))
+    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(source):
+        return _download(source, revision, Path(subfolder).as_posix() if subfolder else None)
     if revision is not None:
-        raise ValueError("revision is for Hub ids only, and source is not one")
-    if path and os.path.isdir(path):
-        path = path / (subfolder or "") / "config.json"
-    elif subfolder is not None:
-        raise ValueError("subfolder is for folders and Hub ids only, and source is neither")
+        raise ValueError(f"revision is for Hub ids only, but the source is {_what(source, path)}")
+    if subfolder and (path is None or os.path.isfile(path)):
+        raise ValueError(f"subfolder is for folders and Hub ids only, but the source is {_what(source, path)}")
     if path:
-        return _read(path, str(path))
+        path = _file_in(path / subfolder if subfolder else path)
+        return path if _is_gguf(path) else _read(path, str(path))
     if isinstance(source, Mapping):
         return Keys("config", source)
     if hasattr(source, "to_dict") and not isinstance(source, type):
@@ -46,17 +46,48 @@ def load(source: Any, revision: str | None, subfolder: str | None) -> Keys:
     )
 
 
-def _download(hub_id: str, revision: str | None, subfolder: str | None) -> Path:
+def _what(source: Any, path: Path | None) -> str:
+    return f"the local path {path}" if path else f"a {type(source).__name__}"
+
+
+def _file_in(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    return next((path / name for name in _FILES if os.path.lexists(path / name)), path / _FILES[0])
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama stores GGUF files without a suffix."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    # A pipe can be read only once, so it is left for the JSON reader.
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _download(hub_id: str, revision: str | None, subfolder: str | None) -> Keys:
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise ConfigError(
             f"{hub_id}: no such file or folder. To read it as a Hub id, run `pip install huggingface_hub`"
         ) from error
-    try:
-        return Path(hf_hub_download(hub_id, "config.json", revision=revision, subfolder=subfolder))
-    except Exception as error:  # its HTTP client's errors share no base class with its own
-        raise ConfigError(f"{hub_id}: no such file or folder, and the Hub gave no config.json: {error}") from error
+    failures = []
+    for name in _FILES:
+        try:
+            path = hf_hub_download(hub_id, name, revision=revision, subfolder=subfolder)
+        except Exception as error:  # its HTTP client's errors share no base class with its own
+            failures.append(error)
+            # Go on only if the Hub says that the file does not exist: the next one may have another pairing.
+            if not isinstance(error, errors.EntryNotFoundError) or isinstance(error, errors.LocalEntryNotFoundError):
+                break
+        else:
+            repository = f"{hub_id}@{revision}" if revision else hub_id
+            return _read(Path(path), "/".join(filter(None, (repository, subfolder, name))))
+    cause = failures[0]
+    raise ConfigError(f"{hub_id}: no such file or folder, and the Hub gave no config.json: {cause}") from cause
 
 
 def _read(path: Path, origin: str) -> Keys:
@@ -68,7 +99,7 @@ def _read(path: Path, origin: str) -> Keys:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{origin}: over the limit of {MAX_BYTES >> 20} MiB. Give the model's config.json")
     try:
-        raw = json.loads(data, object_pairs_hook=_without_rivals)
+        raw = json.loads(data, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
     except UnicodeDecodeError as error:
@@ -82,7 +113,7 @@ def _read(path: Path, origin: str) -> Keys:
     return Keys(origin, raw)
 
 
-def _without_rivals(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A `rope_scaling` pasted above the file's own `"rope_scaling": null` would otherwise lose in silence."""
     merged = dict(pairs)
     if len(merged) < len(pairs):
