@@ -1,5 +1,7 @@
 """Pretrained models, or a skip that says why not."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -14,8 +16,10 @@ TEXT = (
 )
 
 
-def pretrained(name=SMOL, auto=AutoModelForCausalLM, dtype=torch.float32):
+@functools.cache
+def pretrained(name=SMOL, auto=AutoModelForCausalLM):
+    """A float32 model and its tokenizer, loaded once. A test that changes the model must copy it first."""
     try:
-        return auto.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
+        return auto.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be had from the Hub or its cache: {str(error).splitlines()[0]}")

@@ -1,15 +1,18 @@
 """Small random models of any family, made by shrinking its default config."""
 
 import copy
+import functools
 import inspect
 
 import pytest
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCABULARY = 96
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+"""The name of the models' cache argument, which depends on transformers' release."""
 
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
@@ -40,6 +43,7 @@ _EXTRA = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
     },
     "deepseek_v4": {"partial_rotary_factor": 0.5},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "gemma3_text": {"layer_types": [_SLIDING, _FULL] * 2},
     "gemma3n_text": {"layer_types": [_SLIDING, _FULL] * 2},
@@ -83,14 +87,32 @@ def small_model(family="llama", **settings):
     return sharpen(auto.from_config(config))
 
 
+def small_vision_model():
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
+    text = small_config("qwen2_vl_text").to_dict()
+    config = CONFIG_MAPPING["qwen2_vl"](
+        text_config=text, vision_config=vision, image_token_id=2, vision_start_token_id=0
+    )
+    torch.manual_seed(0)
+    return sharpen(AutoModelForImageTextToText.from_config(config))
+
+
+@functools.cache
+def shared_model(family="llama"):
+    """A small model that is built once. A test that changes it must copy it first."""
+    return small_model(family)
+
+
 def sharpen(model):
     """Default weights are so small that attention hardly depends on position, and a wrong rotation would pass."""
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             if weight.ndim > 1:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             elif weight.ndim == 1 and not weight.any():  # such as a temperature that would silence the keys
                 weight.fill_(0.5)
+            elif "norm" in name:  # equal weights would hide a norm that comes after the rotation
+                weight.uniform_(0.8, 1.2)
     return model.eval()
 
 
@@ -99,14 +121,36 @@ def tokens(batch=2, length=12):
 
 
 @torch.no_grad()
+def run(model, ids, start, **options):
+    """The model's output for tokens whose positions count from `start`: a number, or one for each row."""
+    positions = (torch.as_tensor(start).view(-1, 1) + torch.arange(ids.shape[1])).expand_as(ids)
+    return model(input_ids=ids, position_ids=positions, **options)
+
+
 def outputs(model, start=1, ids=None):
     """Logits, or a bare model's hidden states, for tokens whose positions count from `start`.
 
     The default is 1 because recurrent layers start afresh at position 0.
     """
     ids = tokens() if ids is None else ids
-    positions = (start + torch.arange(ids.shape[1])).expand_as(ids)
-    return model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+    return run(model, ids, start, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+
+
+def read(model, ids, start=0, cache=None):
+    """The cache of these tokens: the model's default kind, or `cache` once it is filled."""
+    output = run(model, ids, start, use_cache=True, **{CACHE: cache})
+    return output[CACHE] if cache is None else cache
+
+
+def contents(cache, tokens=slice(None)):
+    """The keys and values of these tokens in all layers, as one vector."""
+    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    return torch.cat([x[:, :, tokens].flatten() for layer in layers for x in (layer.keys, layer.values)])
+
+
+def next_outputs(model, cache, start):
+    """The outputs for two more tokens after a copy of `cache`, the first of them at position `start`."""
+    return run(model, tokens(length=2), start, use_cache=True, **{CACHE: copy.deepcopy(cache)})[0]
 
 
 def distance(a, b):

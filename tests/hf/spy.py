@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from ropekit.hf import turns
+from ropekit.hf import rotations
 
 
 @contextmanager
 def kernel_calls():
-    with mock.patch.object(turns, "rotate", wraps=turns.rotate) as rotate:
+    with mock.patch.object(rotations, "rotate", wraps=rotations.rotate) as rotate:
         yield rotate.call_args_list

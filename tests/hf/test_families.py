@@ -1,11 +1,14 @@
 """Every family, small and random, against its own stock code."""
 
+import copy
+
 import pytest
 import torch
+from transformers import DynamicCache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ropekit import hf
-from tests.hf.small import distance, outputs, small_model, tokens
+from tests.hf.small import contents, distance, next_outputs, outputs, read, shared_model, small_model, tokens
 from tests.hf.spy import kernel_calls
 
 DRIFTING = """
@@ -13,7 +16,7 @@ afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba bea
 dbrx deepseek_v2 deepseek_v3 deepseek_v32 diffllama doge dory dots1 ernie4_5 ernie4_5_moe exaone4 exaone_moe falcon
 falcon_h1 flex_olmo flint gemma gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4 glm4_moe
 glm4_moe_lite glm_moe_dsa gpt_neox gpt_neox_japanese gpt_oss granite granite_swa granitemoe granitemoe_swa
-granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax jais2 jetmoe
+granitemoehybrid granitemoeshared helium hrm_text hy_v3 hy_v4 hyperclovax jais2 jetmoe
 kolibri1 kolibri1_1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mellum mimo_v2_flash minicpm3
 minicpm5_moe minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral modernbert-decoder moshi
 nanochat nemotron olmo olmo2 olmo3 olmo_hybrid olmoe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_moe_text
@@ -25,16 +28,76 @@ muse_spark_text nomic_bert openai_privacy_filter qwen2_vl_text qwen3_vl_text ult
 """
 STEADY = ["codegen", "ergo", "gptj"]
 """Stock code has no drift to lose: it works in float64, or has a table that ends long before."""
-ABSOLUTE = ["deepseek_v4", "mistral4"]
-"""The start matters by design: compressed keys count from the cache's start, or queries grow with the position."""
+ABSOLUTE = ["deepseek_v4", "hunyuan_v1_dense", "hunyuan_v1_moe", "mistral4"]
+"""The start matters by design: compressed keys count from the cache's start, a norm with learned weights follows the
+rotation, or queries grow with the position."""
+FAMILIES = DRIFTING.split() + STEADY + ABSOLUTE
+CAUSAL = [family for family in FAMILIES if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+
+
+def by_family(causes):
+    return {family: cause for cause, families in causes.items() for family in families.split()}
+
+
+NO_CACHE_TOOLS = by_family(
+    {
+        "sparse-attention indexer": "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 qwen4_moe_text qwen4_text",
+        "learned weights after RoPE": "hunyuan_v1_dense hunyuan_v1_moe",
+        "caches 6 layers": "dory",
+        "MiniMaxCache may hold state": "minimax",
+        "state is not in this cache": "recurrent_gemma",
+    }
+)
+NO_SHIFT = NO_CACHE_TOOLS | by_family({"absolute position": "llama4_text"})
+NO_CUT_OR_JOIN = NO_CACHE_TOOLS | by_family(
+    {
+        "has a recurrent state": "bailing_hybrid bamba falcon_h1 granitemoehybrid lara_mini lfm2_moe lfm3 olmo_hybrid "
+        "qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 zaya"
+    }
+)
 
 # Rounding in float32 gives about 1e-6, and a wrong rotation more than 1e-2.
 ROUNDING = 1e-5
 
 
-@pytest.mark.parametrize("family", DRIFTING.split() + STEADY + ABSOLUTE)
+def own_cache(model, family, ids):
+    """RecurrentGemma does not return its cache, so it is given one."""
+    return read(model, ids, 0, DynamicCache(config=model.config) if family == "recurrent_gemma" else None)
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_a_shifted_cache_is_the_cache_read_at_that_offset(family):
+    model = shared_model(family)
+    cache = own_cache(model, family, tokens())
+    if family in NO_SHIFT:
+        with pytest.raises(hf.PatchError, match=NO_SHIFT[family]):
+            hf.shift_cache(model, cache, 20)
+        return
+    shifted, expected = hf.shift_cache(model, cache, 20), read(model, tokens(), 20)
+    assert distance(contents(cache), contents(expected)) > 100 * ROUNDING
+    assert distance(contents(shifted), contents(expected)) < ROUNDING
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_a_joined_cache_is_read_at_its_offset_and_a_cut_moves_it_back(family):
+    model = shared_model(family)
+    opening, cache = own_cache(model, family, tokens(length=5)), own_cache(model, family, tokens())
+    if family in NO_CUT_OR_JOIN:
+        with pytest.raises(hf.PatchError, match=NO_CUT_OR_JOIN[family]):
+            hf.join_caches(model, [opening, cache])
+        with pytest.raises(hf.PatchError, match=NO_CUT_OR_JOIN[family]):
+            hf.cut_cache(model, cache, 0, 5)
+        return
+    joined = hf.join_caches(model, [opening, cache])
+    assert distance(contents(joined, slice(5, None)), contents(read(model, tokens(), 5))) < ROUNDING
+    assert (
+        distance(next_outputs(model, hf.cut_cache(model, joined, 0, 5), 12), next_outputs(model, cache, 12)) < ROUNDING
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_keeps_its_logits_and_loses_its_drift(family):
-    model = small_model(family)
+    model = copy.deepcopy(shared_model(family))
     stock = outputs(model)
     if family not in STEADY:
         assert distance(outputs(model, 2**24), stock) > 100 * ROUNDING
@@ -57,15 +120,16 @@ def test_a_family_keeps_its_logits_and_loses_its_drift(family):
     assert half.isfinite().all()
 
 
-def test_at_least_90_of_the_families_are_causal():
-    assert len(set(DRIFTING.split()) & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)) >= 90
+def test_at_least_90_causal_families_are_patched_and_80_take_every_cache_function():
+    assert len(set(CAUSAL) - set(NO_SHIFT) - set(NO_CUT_OR_JOIN)) >= 80
+    assert len(set(CAUSAL) & set(DRIFTING.split())) >= 90
 
 
 @pytest.mark.parametrize(
     "family", ["llama", "qwen3", "gemma3_text", "phi3", "gpt_neox", "cohere", "gpt_oss", "deepseek_v3", "gptj"]
 )
 def test_generation_with_left_padding_gives_the_stock_logits(family):
-    model = small_model(family)
+    model = copy.deepcopy(shared_model(family))
     mask = torch.ones_like(tokens())
     mask[0, :5] = 0
 
@@ -79,7 +143,7 @@ def test_generation_with_left_padding_gives_the_stock_logits(family):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl_text", "qwen3_vl_text", "qwen3_5_text"])
-def test_each_image_axis_turns_its_own_pairs(family):
+def test_each_image_axis_rotates_its_own_pairs(family):
     model = small_model(family, **({"head_dim": 256} if family == "qwen3_5_text" else {}))
     coords = torch.randint(0, 30, (3, 2, 12), generator=torch.Generator().manual_seed(0))
     stock = model(tokens(), position_ids=coords)[0]

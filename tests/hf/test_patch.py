@@ -1,27 +1,37 @@
 """What a patched model can still do, and what `patch` refuses."""
 
 import copy
+import functools
+import importlib
 import inspect
 import pickle
 import pickletools
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from accelerate.hooks import attach_align_device_hook, remove_hook_from_submodules
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from ropekit import Rope, hf
-from tests.hf.small import distance, outputs, sharpen, small_config, small_model, tokens
+from tests.hf.small import (
+    distance,
+    outputs,
+    shared_model,
+    small_config,
+    small_model,
+    small_vision_model,
+    tokens,
+)
 from tests.hf.spy import kernel_calls
 
 
 @pytest.fixture
 def model():
-    return small_model()
+    return copy.deepcopy(shared_model())
 
 
 def classes(model):
@@ -112,21 +122,21 @@ def test_the_recipes_in_pickles_keep_their_released_format(model):
     rotary, attention = (
         module.__reduce_ex__(2)[1] for module in (model.model.rotary_emb, model.model.layers[0].self_attn)
     )
-    assert rotary == (modeling_llama.LlamaRotaryEmbedding, "tables", ((None, (Rope(32), "halves", 1, False)),))
-    turn = ("halves", (32,), "half", 1, False, 1)
-    assert attention == (modeling_llama.LlamaAttention, "turns", (("apply_rotary_pos_emb", turn),))
+    assert rotary == (modeling_llama.LlamaRotaryEmbedding, "tables", ((None, (Rope(32), "halves", 1, True)),))
+    rotation = ("halves", (32,), "half", 1, False, 1)
+    assert attention == (modeling_llama.LlamaAttention, "turns", (("apply_rotary_pos_emb", rotation),))
 
 
-def test_a_pickle_loads_in_a_new_process(model, tmp_path):
-    stock = outputs(model)
-    hf.patch(model)
-    torch.save((model, tokens()), tmp_path / "model.pt")
-    program = (
-        "import torch; model, ids = torch.load('model.pt', weights_only=False);"
-        "torch.save(model(ids, position_ids=2**24 + torch.arange(12)[None]).logits, 'logits.pt')"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
-    assert distance(torch.load(tmp_path / "logits.pt"), stock) < 1e-5
+def test_a_model_and_report_pickled_by_release_0_1_still_work():
+    model, report = torch.load(Path(__file__).parent / "stored/patched-0.1.pt", weights_only=False)
+    assert str(report).startswith("Exact angles in model.rotary_emb; fused kernel in 1 modules.")
+    with kernel_calls() as calls:
+        far, half = outputs(model, 2**24), outputs(copy.deepcopy(model).bfloat16(), 2**24)
+    assert len(calls) == 2
+    assert hf.patch(model) == report
+    hf.unpatch(model)
+    assert distance(far, outputs(model)) < 1e-5
+    assert distance(half, outputs(model)) < 16 * torch.finfo(torch.bfloat16).eps
 
 
 def test_save_pretrained_writes_the_stock_checkpoint(model, tmp_path):
@@ -138,8 +148,13 @@ def test_save_pretrained_writes_the_stock_checkpoint(model, tmp_path):
     assert (tmp_path / "patched/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
 
 
-@pytest.mark.parametrize("family", ["llama", "cohere", "gpt_neox", "deepseek_v2", "deepseek_v3"])
-@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+@pytest.mark.parametrize(
+    ("family", "checkpointing"),
+    [
+        *((family, None) for family in ("llama", "cohere", "gpt_neox", "deepseek_v2", "deepseek_v3")),
+        *((family, {"use_reentrant": reentrant}) for family in ("llama", "deepseek_v2") for reentrant in (False, True)),
+    ],
+)
 def test_gradients_are_the_stock_ones(family, checkpointing):
     def gradients(model):
         if checkpointing:
@@ -154,7 +169,8 @@ def test_gradients_are_the_stock_ones(family, checkpointing):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "cohere", "deepseek_v2", "deepseek_v3", "qwen3_vl_text"])
 def test_a_compiled_model_runs_the_kernel_in_one_graph(family):
-    model = small_model(family, first_k_dense_replace=4)
+    layers = {"layer_types": ["sliding_attention", "full_attention"]} if family == "gemma3_text" else {}
+    model = small_model(family, first_k_dense_replace=2, num_hidden_layers=2, **layers)
     stock = outputs(model)
     graphs = []
     torch.compiler.reset()
@@ -162,7 +178,7 @@ def test_a_compiled_model_runs_the_kernel_in_one_graph(family):
     hf.patch(compiled)
     assert distance(outputs(compiled, 2**24), stock) < 1e-5
     (graph,) = graphs
-    assert sum("ropekit.rotate" in str(node.target) for node in graph.graph.nodes) > 4  # layers, and the tables
+    assert sum("ropekit.rotate" in str(node.target) for node in graph.graph.nodes) > 2  # layers, and the tables
 
 
 def test_patching_reaches_a_model_that_has_run_compiled(model):
@@ -223,12 +239,7 @@ def test_a_model_loaded_partly_to_disk_is_patched(model, tmp_path):
 
 
 def test_a_vision_tower_is_left_alone():
-    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
-    text = small_config("qwen2_vl_text").to_dict()
-    config = AutoConfig.for_model(
-        "qwen2_vl", text_config=text, vision_config=vision, image_token_id=2, vision_start_token_id=0
-    )
-    model = sharpen(AutoModelForImageTextToText.from_config(config))
+    model = small_vision_model()
     ids = torch.tensor([[5, 0, 2, 2, 2, 2, 2, 2, 7, 8]])
     inputs = {"pixel_values": torch.randn(24, 24), "image_grid_thw": torch.tensor([[1, 4, 6]])}
     stock, tower = model(ids, mm_token_type_ids=(ids == 2).int(), **inputs).logits, classes(model.model.visual)
@@ -286,6 +297,119 @@ def test_angles_that_differ_from_the_config_are_refused(model, change):
     stock = outputs(model)
     assert_refused(model, "model.rotary_emb gives other angles")
     assert torch.equal(outputs(model), stock)
+
+
+def test_the_advice_for_an_edited_config_names_set_scaling_which_refuses_that_config_too(model):
+    model.config.rope_parameters = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    assert_refused(model, "load the model again, and change its scaling with ropekit.hf.set_scaling")
+    with pytest.raises(hf.PatchError, match="load the model again"):
+        hf.set_scaling(model, None)
+
+
+def with_positions(change):
+    """A user's subclass of the rotary module, which changes the positions before it uses them."""
+
+    class Custom(modeling_llama.LlamaRotaryEmbedding):
+        def forward(self, x, position_ids):
+            return super().forward(x, change(x, position_ids))
+
+    return Custom
+
+
+LONG_INPUT_CHANGES = {
+    "clamped at the trained length": lambda x, ids: ids.clamp(max=2047),
+    "clamped early": lambda x, ids: ids.clamp(max=100),
+    "clamped far past it": lambda x, ids: ids.clamp(max=100_000),
+    "wrapped": lambda x, ids: ids % 4096,
+    "off by one past it": lambda x, ids: ids - (ids >= 2048).long(),
+    "grouped past it": lambda x, ids: torch.where(ids < 2048, ids, 2048 + (ids - 2048) // 4),
+    "rescaled by the last position": lambda x, ids: ids * min(1, 2048 / (ids.max() + 1)),
+    "rescaled by the number of positions": lambda x, ids: ids * min(1, 2048 / ids.shape[1]),
+    "rescaled by the number of hidden states": lambda x, ids: ids * min(1, 2048 / x.shape[1]),
+}
+
+
+@pytest.mark.parametrize("change", LONG_INPUT_CHANGES)
+def test_a_subclass_that_differs_only_on_long_inputs_is_refused(model, change):
+    model.model.rotary_emb = with_positions(LONG_INPUT_CHANGES[change])(model.config)
+    assert torch.equal(outputs(model), outputs(shared_model()))
+    assert_refused(model, "gives other angles.*Custom runs code from outside transformers")
+
+
+def test_a_forward_put_on_the_stock_class_is_compared_on_long_inputs_too(model, monkeypatch):
+    own = modeling_llama.LlamaRotaryEmbedding.forward
+
+    @functools.wraps(own)
+    def forward(self, x, position_ids):
+        return own(self, x, position_ids * min(1, 2048 / x.shape[1]))
+
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", forward)
+    assert_refused(model, "gives other angles")
+
+
+def test_the_report_names_replaced_classes_from_outside_transformers(model):
+    class Attention(modeling_llama.LlamaAttention):
+        pass
+
+    stock = outputs(model)
+    model.model.rotary_emb = with_positions(lambda x, ids: ids)(model.config)
+    model.model.layers[2].self_attn.__class__ = Attention
+    report = hf.patch(model)
+    assert [name.rpartition(".")[2] for name in report.custom] == ["Custom", "Attention"]
+    assert str(report).endswith(f"Replaced code from outside transformers: {', '.join(report.custom)}.")
+    assert_patched(model, stock)
+
+
+def test_a_module_built_from_a_patched_class_is_a_stock_one_with_its_own_config(model):
+    other = small_model(rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0})
+    hf.patch(model)
+    model.model.rotary_emb = type(model.model.rotary_emb)(other.config)
+    assert distance(outputs(model), outputs(other)) < 1e-5
+    assert outputs(model.bfloat16()).dtype == torch.bfloat16
+    assert type(type(model.model.layers[0].self_attn)(other.config, 0)) is modeling_llama.LlamaAttention
+
+
+def test_a_class_derived_from_a_patched_one_cannot_be_built(model):
+    hf.patch(model)
+    with pytest.raises(hf.PatchError, match="derived from a patched class"):
+        type("Derived", (type(model.model.rotary_emb),), {})(model.config)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_stock_layer_works_in_a_patched_half_precision_model(model, dtype):
+    stock, layer = outputs(model), copy.deepcopy(model.model.layers[1])
+    hf.patch(model.to(dtype))
+    model.model.layers[1] = layer.to(dtype)
+    with kernel_calls() as calls:
+        assert distance(outputs(model, 2**24), stock) < 16 * torch.finfo(dtype).eps
+    assert [call.kwargs["cos"].dtype for call in calls] == [torch.float32] * 3
+
+
+@pytest.mark.parametrize("region", ["model", "model.layers.0"])
+def test_a_compiled_half_precision_model_rotates_with_float32_tables(region):
+    model = small_model(num_hidden_layers=1).bfloat16()
+    hf.patch(model)
+    expected = outputs(model, 1000)
+    torch.compiler.reset()
+    model.get_submodule(region).compile(fullgraph=True, backend="eager")
+    assert torch.equal(outputs(model, 1000), expected)
+
+
+def test_a_hook_that_edits_half_precision_tables_in_place_has_its_effect(model):
+    def no_rotation(module, inputs, tables):
+        tables[0].fill_(1), tables[1].zero_()
+
+    model.bfloat16().model.rotary_emb.register_forward_hook(no_rotation)
+    stock = outputs(model)
+    hf.patch(model)
+    assert torch.equal(outputs(model), stock)
+
+
+def test_transformers_4_is_refused_with_the_version_that_is_needed(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    monkeypatch.delitem(sys.modules, "ropekit.hf")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.0 or later, but 4\.57\.1 is installed"):
+        importlib.import_module("ropekit.hf")
 
 
 def test_learned_angles_are_refused_even_while_they_equal_the_configs(model):

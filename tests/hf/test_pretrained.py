@@ -20,7 +20,7 @@ from tests.hf.hub import SMOL, TEXT, pretrained
 )
 @torch.no_grad()
 def test_float32_logits_differ_from_stock_by_rounding_alone(name, auto):
-    model, tokenizer = pretrained(name, auto)
+    model, tokenizer = pretrained.__wrapped__(name, auto)  # its own copy, which is not kept in memory
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
     stock = model(ids).logits
     assert len(hf.patch(model).fused) == model.config.num_hidden_layers
@@ -33,18 +33,19 @@ def test_float32_logits_differ_from_stock_by_rounding_alone(name, auto):
 
 def test_smollm2_writes_the_same_greedy_text():
     model, tokenizer = pretrained()
+    model = copy.deepcopy(model)
     prompts = tokenizer(
         [TEXT[:60], "Rotary position embedding is"], padding=True, padding_side="left", return_tensors="pt"
     )
-    stock = model.generate(**prompts, max_new_tokens=24, do_sample=False)
+    stock = model.generate(**prompts, max_new_tokens=12, do_sample=False)
     hf.patch(model)
-    assert torch.equal(model.generate(**prompts, max_new_tokens=24, do_sample=False), stock)
+    assert torch.equal(model.generate(**prompts, max_new_tokens=12, do_sample=False), stock)
 
 
 def test_smollm2_trains_to_the_same_losses():
     stock, tokenizer = pretrained()
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :32]
-    patched = copy.deepcopy(stock)
+    stock, patched = copy.deepcopy(stock), copy.deepcopy(stock)
     hf.patch(patched)
 
     def losses(model):

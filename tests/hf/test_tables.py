@@ -6,7 +6,8 @@ import torch
 
 from ropekit import hf
 from tests import oracle
-from tests.hf.small import distance, outputs, small_model
+from tests.hf.small import distance, outputs, small_model, tokens
+from tests.hf.spy import kernel_calls
 
 FAR = [0, 1, 4095, 2**24 + 1, 2**31 - 1]
 SCALINGS = {
@@ -31,12 +32,13 @@ def scaled_model(kind):
     return small_model(rope_parameters=parameters, max_position_embeddings=16 if kind == "dynamic" else 512)
 
 
-def table_error(model, positions, frequencies, dtype=torch.float32):
-    tables = model.model.rotary_emb(torch.zeros(1, dtype=dtype), torch.tensor([positions]))
+def table_error(model, positions, frequencies):
+    """The largest error in the cos and sin that reach the kernel."""
+    with kernel_calls() as calls:
+        model(tokens(1, len(positions)), position_ids=torch.tensor([positions]))
     truth = oracle.cos_sin([[p] for p in positions], frequencies)
-    return max(
-        np.abs(ours[0].double().numpy() - np.tile(true, 2)).max() for ours, true in zip(tables, truth, strict=True)
-    )
+    tables = (calls[0].kwargs[name][0].double().numpy() for name in ("cos", "sin"))
+    return max(np.abs(ours - true).max() for ours, true in zip(tables, truth, strict=True))
 
 
 @pytest.mark.parametrize("kind", SCALINGS)
@@ -93,14 +95,14 @@ def test_a_cast_to_half_precision_does_not_round_the_angles(dtype, order):
     steps = {"cast": lambda: model.to(dtype), "cast back": model.float, "patch": lambda: hf.patch(model)}
     for step in order.split(", "):
         steps[step]()
-    assert table_error(model, FAR, oracle.ladder(10000, 16), model.dtype) < 1e-6
+    assert table_error(model, FAR, oracle.ladder(10000, 16)) < 1e-6
     assert outputs(model).dtype == model.dtype
 
 
 def test_a_float64_model_gets_float64_angles():
     model = small_model()
     hf.patch(model)
-    assert table_error(model.double(), [1, 1000], oracle.ladder(10000, 16), torch.float64) < 2e-12
+    assert table_error(model.double(), [1, 1000], oracle.ladder(10000, 16)) < 2e-12
 
 
 def test_in_bfloat16_the_patched_model_is_nearer_to_float32_than_the_stock_one():

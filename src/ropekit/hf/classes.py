@@ -1,9 +1,10 @@
-"""A module is patched by giving it a subclass of its own class, under the same name.
+"""Patches a module by giving it a subclass of its own ("stock") class, under the same name.
 
 Its attributes, weights and buffers stay as they are, so checkpoints do too, and undoing it is one assignment.
 """
 
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
@@ -11,45 +12,62 @@ from torch import Tensor, nn
 
 from . import methods
 from .errors import PatchError
-from .tables import Source, Tables
-from .turns import Turn, stand_in
+from .rotations import Rotation, replacement
+from .tables import TableMaker, Tables
 
 Recipe = tuple[tuple[str | None, tuple[Any, ...]], ...]
-"""The `Tables` of each layer type (None if there are no types), or the `Turn` of each function's name."""
+"""What a subclass is made from, as plain tuples that a pickle can hold. For a rotary module: the `Tables` of each
+layer type (None if there are no types). For an attention module: the `Rotation` of each function that it calls."""
 
+# The two roles of a patched module. Pickles hold these words.
+_ROTARY, _ATTENTION = "tables", "turns"
 _STOCK = "_ropekit_stock"
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module has when it is not patched."""
     stock: type[nn.Module] = vars(type(module)).get(_STOCK, type(module))
     if hasattr(stock, _STOCK):
         raise PatchError(f"{stock.__name__} was derived from a patched class: undo that change first")
     return stock
 
 
-def own_methods(cls: type) -> dict[str, Any]:
-    """The attributes that instances see, apart from those of `nn.Module`."""
+def is_patched(module: nn.Module) -> bool:
+    return stock_class(module) is not type(module)
+
+
+def is_from_transformers(cls: Any) -> bool:
+    """Whether transformers ships this class, and nobody has put a `forward` of their own on it."""
+    own_packages = {"transformers", "torch", "kernels"}  # transformers uses decorators from the other two
+    return cls.__module__.startswith("transformers.") and methods.packages(cls.forward) <= own_packages
+
+
+def own_attributes(cls: type) -> dict[str, Any]:
+    """The class attributes that instances see, apart from those of `nn.Module`."""
     return {
         name: value for base in cls.__mro__[::-1] if base not in nn.Module.__mro__ for name, value in vars(base).items()
     }
 
 
-def subclass(stock: Any, role: str, recipe: Recipe) -> type[nn.Module]:
-    """`role` is `tables` for a rotary module, `turns` for one that rotates."""
-    plain = tuple((key, tuple(fields)) for key, fields in recipe)
-    rotating = tuple((name, method) for name, method in own_methods(stock).items() if methods.rotations(method))
-    return _subclass(stock, role, plain, rotating)
+def rotary_subclass(stock: type[nn.Module], tables: Mapping[str | None, Tables]) -> type[nn.Module]:
+    """A subclass whose `forward` returns these tables, by layer type."""
+    return _subclass(stock, _ROTARY, tuple((key, tuple(fields)) for key, fields in tables.items()))
+
+
+def attention_subclass(stock: type[nn.Module], rotations: Mapping[str, Rotation]) -> type[nn.Module]:
+    """A subclass whose methods call the fused kernel in place of the functions with these names."""
+    return _subclass(stock, _ATTENTION, tuple((key, tuple(fields)) for key, fields in rotations.items()))
 
 
 def revive(stock: type[nn.Module], role: str, recipe: Recipe) -> nn.Module:
     """An empty patched module. Pickles call it, as `ropekit.hf._revive`, so its arguments may only be added to."""
-    return object.__new__(subclass(stock, role, recipe))
+    return object.__new__(_subclass(stock, role, recipe))
 
 
 revive.__module__, revive.__qualname__ = __name__.rpartition(".")[0], "_revive"
 
 
-def assign(changes: dict[str, tuple[nn.Module, type[nn.Module]]]) -> None:
+def assign(changes: Mapping[str, tuple[nn.Module, type[nn.Module]]]) -> None:
     """Gives each named module its new class: all of them, or none."""
     changes = {name: (module, cls) for name, (module, cls) in changes.items() if type(module) is not cls}
     for name, (module, _) in changes.items():
@@ -61,13 +79,17 @@ def assign(changes: dict[str, tuple[nn.Module, type[nn.Module]]]) -> None:
 
 
 def _is_own_method(module: nn.Module, value: Any) -> bool:
+    """Whether `value` is a method of the module's class, bound to the module."""
     if not isinstance(value, MethodType) or value.__self__ is not module:
         return False
     return value.__func__ is getattr(type(module), getattr(value, "__name__", ""), None)
 
 
 def _check_forward(name: str, module: nn.Module) -> None:
-    """An instance's `forward` hides that of its class. accelerate's calls `_old_forward`, which can be bound anew."""
+    """Refuses a `forward` set on the instance, since it would hide the new class's.
+
+    The one that accelerate sets is allowed: it calls `_old_forward`, which `assign` binds to the new class.
+    """
     attributes = vars(module)
     forward = attributes.get("forward")
     if "_hf_hook" in attributes and getattr(forward, "__wrapped__", None) is not None:
@@ -78,30 +100,44 @@ def _check_forward(name: str, module: nn.Module) -> None:
         )
 
 
-@cache  # Layers and copies share a class, and so what `torch.compile` has made of it.
-def _subclass(stock: Any, role: str, recipe: Recipe, rotating: tuple[tuple[str, Any], ...]) -> type[nn.Module]:
+def _subclass(stock: Any, role: str, recipe: Recipe) -> type[nn.Module]:
+    # The methods are part of the cache's key, since a program may replace one on the stock class between patches.
+    rotating = tuple(
+        (name, value) for name, value in own_attributes(stock).items() if methods.rotation_functions(value)
+    )
+    return _cached_subclass(stock, role, recipe, rotating)
+
+
+@cache  # Layers and copies share one class, so `torch.compile` compiles it once.
+def _cached_subclass(stock: Any, role: str, recipe: Recipe, rotating: tuple[tuple[str, Any], ...]) -> type[nn.Module]:
+    @wraps(stock.__init__)
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        # `type(module)(new_config)` builds a stock module: the recipe was checked against the old config only.
+        self.__class__ = stock_class(self)
+        stock.__init__(self, *args, **kwargs)
+
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return revive, (stock, role, recipe), stock.__reduce_ex__(self, 2)[2]
 
-    if role == "tables":
-        body = {"forward": _tables_forward(stock, recipe)}
+    if role == _ROTARY:
+        body = {"forward": _rotary_forward(stock, recipe)}
     else:
-        turns = {key: Turn(*fields) for key, fields in recipe}
-        body = {name: _redirected(method, turns) for name, method in rotating}
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock.__name__, (stock,), {**body, **names, _STOCK: stock, "__reduce_ex__": __reduce_ex__})
+        rotations = {key: Rotation(*fields) for key, fields in recipe}
+        body = {name: _redirected(method, rotations) for name, method in rotating}
+    body |= {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock.__name__, (stock,), {**body, _STOCK: stock, "__init__": __init__, "__reduce_ex__": __reduce_ex__})
 
 
-def _tables_forward(stock: Any, recipe: Recipe) -> Any:
-    sources = {key: Source(Tables(*fields)) for key, fields in recipe}
+def _rotary_forward(stock: Any, recipe: Recipe) -> Any:
+    makers = {key: TableMaker(Tables(*fields)) for key, fields in recipe}
 
     def forward(self: nn.Module, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
-        source = sources.get(None if None in sources else layer_type)
-        return stock.forward(self, x, position_ids, layer_type) if source is None else source(x, position_ids)
+        maker = makers.get(None if None in makers else layer_type)
+        return stock.forward(self, x, position_ids, layer_type) if maker is None else maker(x, position_ids)
 
     return forward
 
 
-def _redirected(method: Any, turns: dict[str | None, Turn]) -> Any:
-    called = methods.rotations(method)
-    return methods.redirect(method, {name: stand_in(own, turns[name]) or own for name, own in called.items()})
+def _redirected(method: Any, rotations: Mapping[str | None, Rotation]) -> Any:
+    called = methods.rotation_functions(method)
+    return methods.redirect(method, {name: replacement(own, rotations[name]) or own for name, own in called.items()})

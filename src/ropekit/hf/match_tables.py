@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -11,102 +12,142 @@ import torch
 from torch import Tensor, nn
 
 from ..rope import Rope
-from .classes import stock_class
-from .tables import FORMS, Source, Tables, arrange
+from .classes import is_from_transformers, stock_class
+from .tables import FORMS, TableMaker, Tables, arrange
 
-# Near position 0 a float32 sine holds its frequency to a few parts in 1e7, however slow. Scalings that models compute
-# in float32 lose two digits more.
-_FREQUENCY_ERROR = 1e-4
-_LAST = 7
+# The relative error that a stock module's float32 angles may have. Scalings that blend two frequencies lose about two
+# digits. The fastest pair is never blended, and its tighter bound shows a long position that is off by only one.
+_ANGLE_ERROR = 1e-4
+_FASTEST_ANGLE_ERROR = 2e-6
+_LAST_SMALL_POSITION = 7
+_MAX_TOKENS = 2**18
 
 
 def layer_types(module: nn.Module) -> Sequence[str | None]:
-    kinds = getattr(module, "rope_type", None)
-    typed = "layer_type" in inspect.signature(stock_class(module).forward).parameters and isinstance(kinds, dict)
-    return list(kinds or ()) if typed else [None]
+    """The values that the module's `layer_type` argument takes, or only None if it has no such argument."""
+    types = getattr(module, "rope_type", None)
+    typed = "layer_type" in inspect.signature(stock_class(module).forward).parameters and isinstance(types, dict)
+    return list(types or ()) if typed else [None]
 
 
 def match(
     module: nn.Module, config: Any, layer_type: str | None, ropes: Sequence[Rope], max_length: int | None
 ) -> Tables | None:
+    """The first of `ropes` that gives the module's tables in short and in long calls, or None."""
     for rope in ropes:
-        own = _OwnTables(module, config, layer_type)
-        if own.merges_axes and not rope.axes:
+        stock = _StockModule(module, config, layer_type)
+        if stock.merges_axes and not rope.axes:
             continue
-        rope = rope if own.merges_axes else replace(rope, axes=None)
-        sources = [Source(Tables(rope, form, sign, False)) for form, sign in product(FORMS, (1, -1))]
-        trained = sources[0].trained_length
-        # Rising, because transformers remembers the longest.
-        for length in (0, trained, trained + 1, 4 * trained) if trained else (0, max_length or 0):
-            ids = own.position_ids(sources[0].axes, length)
-            theirs = own(ids)
-            sources = [source for source in sources if _agree(theirs, source, ids)]
-            if not sources:
-                break
-        else:
-            narrow = _parts(own(ids, torch.bfloat16))[0].dtype == torch.bfloat16
-            return Tables(rope, sources[0].form, sources[0].sign, narrow)
+        if tables := _match_rope(stock, rope if stock.merges_axes else replace(rope, axes=None), max_length or 0):
+            return tables
     return None
 
 
-class _OwnTables:
-    """The model's own code, run on the CPU on a copy of its module: a call may change the module's frequencies."""
+def is_rounded(frequencies: Tensor, exact: Tensor) -> bool:
+    """Whether `frequencies` are what a cast to half precision, such as `model.bfloat16()`, leaves of `exact`."""
+    was_cast = any(torch.equal(frequencies, frequencies.to(half).to(exact)) for half in (torch.bfloat16, torch.float16))
+    return was_cast and torch.allclose(frequencies, exact, rtol=2**-7, atol=2**-24)
+
+
+class _StockModule:
+    """The model's own code, run on the CPU on a copy of its module, since a call may change the module's `inv_freq`."""
 
     def __init__(self, module: nn.Module, config: Any, layer_type: str | None) -> None:
         cls = stock_class(module)
+        self.is_custom = not is_from_transformers(cls)
         self.arguments = () if layer_type is None else (layer_type,)
         self.module = object.__new__(cls)
-        vars(self.module).update(vars(module))
+        config = deepcopy(getattr(module, "config", config))  # transformers fills in a config's missing keys
+        vars(self.module).update(vars(module), config=config)
         built = {}
         with suppress(TypeError):  # a class that is not built from a config
-            built = dict(cls(getattr(module, "config", config)).named_buffers())
+            built = dict(cls(config).named_buffers())
         vars(self.module)["_buffers"] = {
-            name: _unrounded(buffer, built.get(name)) for name, buffer in module.named_buffers(remove_duplicate=False)
+            name: _uncast(buffer, built.get(name)) for name, buffer in module.named_buffers(remove_duplicate=False)
         }
-        self.merges_axes = self._shape((1, 2, 5)) == (2, 5)
-        self.needs_axes = self._shape((2, 5)) is None
+        # M-RoPE modules take position_ids as (axes, batch, tokens). Most merge the axes into one table.
+        self.merges_axes = self._table_shape((1, 2, 5)) == (2, 5)
+        self.needs_axes = self._table_shape((2, 5)) is None
 
     def __call__(self, ids: Tensor, dtype: torch.dtype = torch.float32) -> Any:
-        return type(self.module).forward(self.module, torch.zeros(1, 1, 1, dtype=dtype), ids, *self.arguments)
+        x = torch.zeros(*ids.shape[-2:], 1, dtype=dtype)
+        return type(self.module).forward(self.module, x, ids, *self.arguments)
 
     def position_ids(self, axes: int, length: int) -> Tensor:
-        """Small positions that differ by row and axis, and a last one that sets the length."""
+        """A sample of the positions below `length`: small ones that differ by row and axis, then ever larger ones."""
         rows = axes or (3 if self.needs_axes else 1)
-        ids = (torch.arange(rows)[:, None, None] * 3 + torch.arange(18).view(2, 9)) % (_LAST + 1)
-        ids[..., -1] = max(length - 1, _LAST)
+        small = (torch.arange(rows)[:, None, None] * 3 + torch.arange(18).view(2, 9)) % (_LAST_SMALL_POSITION + 1)
+        large = (length * torch.logspace(-15, 0, 16, base=2**0.5, dtype=torch.float64)).long()
+        ids = torch.cat([small, large.expand(rows, 2, -1)], -1).clamp(max=length - 1)
         return ids if axes or self.needs_axes else ids[0]
 
-    def _shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    def in_full_call(self, ids: Tensor, length: int) -> tuple[Tensor, ...]:
+        """The tables for the first row of `ids`, taken from the end of a call that really has `length` tokens."""
+        filler = torch.arange(max(min(length, _MAX_TOKENS) - ids.shape[-1], 0)).expand(*ids.shape[:-2], 1, -1)
+        tables = _parts(self(torch.cat([filler, ids[..., :1, :]], -1)))
+        return tuple(table[..., filler.shape[-1] :, :] for table in tables)
+
+    def _table_shape(self, ids_shape: tuple[int, ...]) -> tuple[int, ...] | None:
         with suppress(RuntimeError, IndexError, ValueError):
-            return tuple(_parts(self(torch.zeros(shape, dtype=torch.int64)))[0].shape[:-1])
+            return tuple(_parts(self(torch.zeros(ids_shape, dtype=torch.int64)))[0].shape[:-1])
         return None
 
 
-def _unrounded(buffer: Tensor, built: Tensor | None) -> Tensor:
-    """A copy of the buffer; or the one that its class builds, if this is that after a cast to half precision."""
+def _match_rope(stock: _StockModule, rope: Rope, max_length: int) -> Tables | None:
+    makers = [TableMaker(Tables(rope, form, sign, False)) for form, sign in product(FORMS, (1, -1))]
+    axes, trained = makers[0].axes, makers[0].trained_length
+    far = min(8 * max(trained, max_length, 2**14), 2**24)
+    # Short lengths first: transformers' dynamic NTK keeps the frequencies of its longest call.
+    for length in sorted({2, trained, trained + 1, max_length, 2 * max_length, far} - {0, 1}):
+        ids = stock.position_ids(axes, length)
+        try:
+            theirs = stock(ids)
+        except IndexError:
+            if length > max(max_length, 2):  # a precomputed table, such as GPT-J's, has ended
+                break
+            raise
+        fixed = rope.for_length(length)
+        makers = [maker for maker in makers if _same_form(theirs, maker) and _agree(_parts(theirs), maker, fixed, ids)]
+        if not makers:
+            return None
+        # transformers' own modules look at the positions alone. Other code may also count the tokens.
+        if stock.is_custom and not _agree(stock.in_full_call(ids, length), makers[0], fixed, ids[..., :1, :]):
+            return None
+    follows_dtype = _parts(stock(stock.position_ids(axes, 2), torch.bfloat16))[0].dtype == torch.bfloat16
+    return Tables(rope, makers[0].form, makers[0].sign, follows_dtype)
+
+
+def _uncast(buffer: Tensor, built: Tensor | None) -> Tensor:
+    """A CPU copy of the buffer; or the newly `built` one, if the buffer has no data or was only rounded by a cast."""
     if built is None or built.shape != buffer.shape:
         return buffer.detach().to("cpu", copy=True)
     if buffer.is_meta:
         return built
     copy = buffer.detach().cpu().to(built.dtype, copy=True)
-    was_cast = any(torch.equal(copy, copy.to(half).to(copy.dtype)) for half in (torch.bfloat16, torch.float16))
-    return built if was_cast and torch.allclose(copy, built, rtol=2**-7, atol=2**-24) else copy
+    return built if is_rounded(copy, built) else copy
 
 
 def _parts(tables: Any) -> tuple[Tensor, ...]:
+    """The real tensors in a rotary module's result."""
     if isinstance(tables, Tensor):
         return (tables.real, tables.imag) if tables.is_complex() else (tables,)
     return tuple(tables)
 
 
-def _agree(theirs: Any, source: Source, ids: Tensor) -> bool:
-    ours = source(torch.zeros((), dtype=torch.float64), ids)
-    if isinstance(theirs, Tensor) != isinstance(ours, Tensor):
+def _same_form(theirs: Any, maker: TableMaker) -> bool:
+    return isinstance(theirs, Tensor) == (maker.form == "complex")
+
+
+def _agree(theirs: tuple[Tensor, ...], maker: TableMaker, rope: Rope, ids: Tensor) -> bool:
+    """Whether the stock tables are the exact ones, but for float32's error, which grows with the angle."""
+    ours = _parts(maker(torch.zeros((), dtype=torch.float64), ids))
+    if [table.shape for table in theirs] != [table.shape for table in ours]:
         return False
-    rope = source.short
-    of_sin = _FREQUENCY_ERROR * _LAST * rope.attention_factor * torch.from_numpy(rope.frequencies()).abs() + 1e-11
-    bounds = _parts(arrange(source.form, of_sin + 2e-6 * rope.attention_factor, of_sin))
-    theirs, ours = _parts(theirs), _parts(ours)
-    return [t.shape for t in theirs] == [t.shape for t in ours] and all(
-        bool(((a - b).abs()[..., :-1, :] <= bound).all()) for a, b, bound in zip(theirs, ours, bounds, strict=True)
-    )
+    frequencies = torch.from_numpy(rope.frequencies()).abs()
+    relative = torch.full_like(frequencies, _ANGLE_ERROR)
+    relative[0] = _FASTEST_ANGLE_ERROR
+    positions = (ids.amax(0) if maker.axes else ids).clamp(min=_LAST_SMALL_POSITION)
+    # A small angle's sine is as precise as the angle. Its cosine is near 1, so it has a rounding error besides.
+    sin_bound = rope.attention_factor * positions[..., None] * frequencies * relative + 1e-11
+    bounds = _parts(arrange(maker.form, sin_bound + 2e-6 * rope.attention_factor, sin_bound))
+    return all(bool(((a - b).abs() <= bound).all()) for a, b, bound in zip(theirs, ours, bounds, strict=True))

@@ -1,4 +1,4 @@
-"""Exact cos and sin, in the form in which a model's rotary module returns its own."""
+"""Exact cos and sin tables, in the form in which a model's rotary module returns its own."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,21 +10,26 @@ from ..rope import Rope
 from ..scaling import DynamicNTK, LongRope
 
 FORMS = ("halves", "neighbours", "once", "swapped", "complex")
-"""`(cos, sin)` with the pairs' columns as `abab`, `aabb` or `ab`; `(sin, cos)` as `ab`; or `cos + i sin`."""
+"""What a rotary module returns, for two pairs `a` and `b`. `halves`, `neighbours` and `once`: `(cos, sin)` with the
+columns `abab`, `aabb` and `ab`. `swapped`: `(sin, cos)` with `ab`. `complex`: one tensor, `cos + i sin`."""
+
+_UNROUNDED = "_ropekit_unrounded"
 
 
 class Tables(NamedTuple):
-    """What one rotary module returns for one kind of layer. Pickles hold the fields in this order."""
+    """What one rotary module returns for one type of layer. Pickles hold the fields in this order."""
 
     rope: Rope
     form: str
+    """One of `FORMS`."""
     sign: int
-    """Multiplies sin. Some models keep their direction in the tables, others in the function that applies them."""
-    narrow: bool
-    """Whether the tables take the dtype of half-precision hidden states."""
+    """Multiplies sin. A model that rotates backwards may negate sin here, or in the function that applies it."""
+    follows_dtype: bool
+    """Whether the tables take the dtype of half-precision hidden states, instead of staying float32."""
 
 
 def arrange(form: str, cos: Tensor, sin: Tensor) -> Any:
+    """Tables with one column for each pair, put into one of `FORMS`."""
     if form == "halves":
         return torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
     if form == "neighbours":
@@ -34,47 +39,68 @@ def arrange(form: str, cos: Tensor, sin: Tensor) -> Any:
     return (sin, cos) if form == "swapped" else (cos, sin)
 
 
-class Source:
-    """Makes the tables. It holds no tensor, so casts and moves pass it by, and never reads a position on the host."""
+def unrounded(table: Tensor) -> Tensor:
+    """The float32 table that a half-precision one was rounded from; or itself, if it was copied or edited since."""
+    if not hasattr(table, _UNROUNDED):
+        return table
+    counts_edits = not torch.compiler.is_compiling() and not table.is_inference()
+    return table if counts_edits and table._version else getattr(table, _UNROUNDED)
+
+
+def _rounded(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stock layer needs tables in the model's dtype, and the kernel wants float32. So the one carries the other."""
+    half = table.to(dtype)
+    setattr(half, _UNROUNDED, table)
+    return half
+
+
+class TableMaker:
+    """Stands in for a rotary module's `forward`.
+
+    It holds no tensor, so casting or moving the model does not affect it. It never reads a position on the host, so
+    `torch.compile` and CUDA graphs can capture it.
+    """
 
     def __init__(self, tables: Tables) -> None:
-        rope, self.form, self.sign, self.narrow = tables
-        self.axes = len(rope.axes.pairs) if rope.axes else 0
-        self.short = rope.for_length(1)
+        rope, self.form, self.sign, self.follows_dtype = tables
         scaling = rope.scaling
+        self.axes = len(rope.axes.pairs) if rope.axes else 0
+        self.axis_of_pair = rope.axes._coordinates() if rope.axes else (0,)
         self.trained_length = scaling.trained_length if isinstance(scaling, DynamicNTK | LongRope) else 0
+        self.short = rope.for_length(1)
         self.long = rope.for_length(self.trained_length + 1) if isinstance(scaling, LongRope) else None
-        self.growth = scaling.factor / scaling.trained_length if isinstance(scaling, DynamicNTK) else None
-        self.frequencies = tuple(replace(rope, scaling=None).frequencies().tolist()) if self.growth else ()
-        self.coordinates = rope.axes._coordinates() if rope.axes else (0,)
+        self.ntk_per_token = scaling.factor / scaling.trained_length if isinstance(scaling, DynamicNTK) else 0.0
+        self.unscaled = tuple(replace(rope, scaling=None).frequencies().tolist()) if self.ntk_per_token else ()
 
     def __call__(self, x: Tensor, position_ids: Tensor) -> Any:
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-        places = position_ids.to(x.device)
+        positions = position_ids.to(x.device)
         if self.axes:
-            places = places.expand(self.axes, -1, -1).movedim(0, -1)
-        cos, sin = self._dynamic(places, dtype) if self.growth else self._fixed(self.short, places, dtype)
+            positions = positions.expand(self.axes, -1, -1).movedim(0, -1)
+        if self.ntk_per_token:
+            cos, sin = self._dynamic_ntk(positions, dtype)
+        else:
+            cos, sin = self._fixed(self.short, positions, dtype)
         if self.long is not None:
-            past = places.max() >= self.trained_length
-            long_cos, long_sin = self._fixed(self.long, places, dtype)
-            cos, sin = torch.where(past, long_cos, cos), torch.where(past, long_sin, sin)
-        if self.sign < 0:
-            sin = -sin
-        if self.narrow:
-            cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-        return arrange(self.form, cos, sin)
+            is_long = positions.max() >= self.trained_length
+            long_cos, long_sin = self._fixed(self.long, positions, dtype)
+            cos, sin = torch.where(is_long, long_cos, cos), torch.where(is_long, long_sin, sin)
+        tables = arrange(self.form, cos, sin if self.sign > 0 else -sin)
+        if self.follows_dtype and x.dtype != dtype:
+            return _rounded(tables[0], x.dtype), _rounded(tables[1], x.dtype)
+        return tables
 
-    def _fixed(self, rope: Rope, places: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return rope.cos_sin(coords=places, dtype=dtype) if self.axes else rope.cos_sin(places, dtype=dtype)
+    def _fixed(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return rope.cos_sin(coords=positions, dtype=dtype) if self.axes else rope.cos_sin(positions, dtype=dtype)
 
-    def _dynamic(self, places: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """`DynamicNTK.for_length` on the device. Each length has its own frequencies, so no phases can be made ahead.
+    def _dynamic_ntk(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """`DynamicNTK.for_length` computed on the device, since each length has its own frequencies.
 
         In float64 the angles are good to 1e-6 up to 2**31. Apple's GPUs lack float64, so there the CPU does it.
         """
-        wide = (places.cpu() if places.is_mps else places).double()
-        factor = 1 + (wide.max() + 1 - self.trained_length).clamp(min=0) * (self.growth or 0.0)
-        plain = wide.new_tensor(self.frequencies)
-        frequencies = plain / factor ** torch.linspace(0, 1, len(plain), dtype=wide.dtype, device=wide.device)
-        angles = (wide[..., list(self.coordinates)] if self.axes else wide[..., None]) * frequencies
-        return angles.cos().to(dtype).to(places.device), angles.sin().to(dtype).to(places.device)
+        wide = (positions.cpu() if positions.is_mps else positions).double()
+        factor = 1 + (wide.max() + 1 - self.trained_length).clamp(min=0) * self.ntk_per_token
+        unscaled = wide.new_tensor(self.unscaled)
+        frequencies = unscaled / factor ** torch.linspace(0, 1, len(unscaled), dtype=wide.dtype, device=wide.device)
+        angles = (wide[..., list(self.axis_of_pair)] if self.axes else wide[..., None]) * frequencies
+        return angles.cos().to(dtype).to(positions.device), angles.sin().to(dtype).to(positions.device)

@@ -1,4 +1,4 @@
-"""Finds the `Turn` that reproduces a model's rotation function."""
+"""Finds the `Rotation` that reproduces a model's rotation function."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -7,39 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .rotations import Function, Rotation, parameters, replacement
 from .tables import Tables, arrange
-from .turns import Function, Turn, parameters, stand_in
 
 Arguments = dict[str, Any]
+# The number of heads to try, for each name that transformers gives to a query or key argument.
 _HEADS = {"q": 8, "xq": 8, "x": 8, "tensor": 8, "k": 4, "xk": 4}
 _BATCH, _LENGTH = 2, 3
 
 
-def match(own: Function, tables: Sequence[Tables]) -> Turn | None:
+def match(own: Function, tables: Sequence[Tables]) -> Rotation | None:
+    """Runs `own` on random inputs, and returns the first `Rotation` that gives the same results."""
     forms = {table.form for table in tables}
     if len(forms) != 1:
         return None
     (form,) = forms
     counts = sorted({table.rope._width // 2 for table in tables})
     widths = tuple(pairs * (2 if form in ("halves", "neighbours") else 1) for pairs in counts)
-    # Each function takes some of these calls only: one order of axes, say, or no head wider than the tables.
+    # A function may accept only some of these calls: one order of axes, say, or no head wider than the tables.
     trials = []
-    for pairs, extra, heads, named in product(counts, (0, 6), (1, 2), (False, True)):
-        arguments = _arguments(own, form, pairs, extra, heads, named)
+    for pairs, unrotated, heads_axis, names_axis in product(counts, (0, 6), (1, 2), (False, True)):
+        arguments = _arguments(own, form, pairs, unrotated, heads_axis, names_axis)
         if (result := _try(own, arguments)) is not None:
             trials.append((arguments, result))
     if not trials:
         return None
-    for pairing, sign, last, heads in product(("half", "adjacent", "regrouped"), (1, -1), (False, True), (1, 2)):
-        turn = Turn(form, widths, pairing, sign, last, heads)
-        ours = stand_in(_never(own), turn)
+    for pairing, sign, trailing, heads_axis in product(
+        ("half", "adjacent", "regrouped"), (1, -1), (False, True), (1, 2)
+    ):
+        rotation = Rotation(form, widths, pairing, sign, trailing, heads_axis)
+        ours = replacement(_signature_only(own), rotation)
         if ours and all(_agree(_try(ours, arguments), result) for arguments, result in trials):
-            return turn
+            return rotation
     return None
 
 
-def _never(own: Function) -> Function:
-    """`own` without its work, so that a stand-in cannot pass by handing a trial back to it."""
+def _signature_only(own: Function) -> Function:
+    """A function with `own`'s signature that does nothing, so a replacement cannot pass by falling back on `own`."""
 
     def nothing(*args: Any, **kwargs: Any) -> None:
         return None
@@ -48,7 +52,7 @@ def _never(own: Function) -> Function:
     return nothing
 
 
-def _arguments(own: Function, form: str, pairs: int, extra: int, heads: int, named: bool) -> Arguments:
+def _arguments(own: Function, form: str, pairs: int, unrotated: int, heads_axis: int, names_axis: bool) -> Arguments:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -57,10 +61,10 @@ def _arguments(own: Function, form: str, pairs: int, extra: int, heads: int, nam
     tables = arrange(form, random(_BATCH, _LENGTH, pairs), random(_BATCH, _LENGTH, pairs))
     values: Arguments = {"freqs_cis": tables} if form == "complex" else dict(zip(("cos", "sin"), tables, strict=True))
     for name, count in _HEADS.items():
-        x = random(_BATCH, _LENGTH, count, 2 * pairs + extra)
-        values[name] = x.transpose(1, 2) if heads == 1 else x
-    if named:
-        values["unsqueeze_dim"] = heads
+        x = random(_BATCH, _LENGTH, count, 2 * pairs + unrotated)
+        values[name] = x.transpose(1, 2) if heads_axis == 1 else x
+    if names_axis:
+        values["unsqueeze_dim"] = heads_axis
     return {name: values[name] for name in parameters(own) if name in values}
 
 
