@@ -1,8 +1,7 @@
 """Generates far past the cache's size, in constant memory, with attention sinks (Xiao et al. 2023).
 
-The cache keeps the first few tokens and a window of the latest. The model must see these side by side. The usual way
-moves the window back a step for each token, which rounds every key again each time. With exact angles, positions can
-grow instead: the window stays where it is, and the sinks move up behind it, each time from an untouched copy.
+The cache keeps the first few tokens, the "sinks", and the latest ones. When it is full, `hf.cut_cache` removes the
+oldest tokens after the sinks, and rotates the later keys back so that the model sees no gap.
 """
 
 import argparse
@@ -11,46 +10,30 @@ import inspect
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaModel
 
-import ropekit
-from ropekit import Rope
+from ropekit import hf
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The lighthouse keeper had not seen a ship for a year, until one morning"
+SINKS = 4
 # transformers has renamed this argument, and older releases ignore the new name in silence.
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 class Stream:
-    """One endless sequence through a patched model whose layers all have one `Rope`."""
+    """One endless sequence, whose cache holds at most `size` tokens between calls."""
 
-    def __init__(self, model, sinks=4, window=124):
-        self.model, self.sinks, self.window = model, sinks, window
-        self.rope = Rope.from_config(model.config)
-        self.cache = DynamicCache()
-        self.position = 0
-        self.pristine = []
+    def __init__(self, model, size):
+        self.model, self.size, self.cache = model, size, DynamicCache()
 
     @torch.no_grad()
     def feed(self, ids):
-        """Takes tokens `(1, s)` and returns the logits for the next one."""
-        positions = self.position + torch.arange(ids.shape[1], device=ids.device)[None]
-        logits = self.model(ids, position_ids=positions, logits_to_keep=1, **{CACHE: self.cache}).logits
-        self.position += ids.shape[1]
-        if self.position > self.sinks + self.window:
-            self._evict()
+        """Takes tokens of shape `(1, s)` and returns the logits for the next one."""
+        logits = self.model(ids, logits_to_keep=1, **{CACHE: self.cache}).logits
+        excess = self.cache.get_seq_length() - self.size
+        if excess > 0:
+            # Each cut rounds the keys that it moves. Freeing a quarter of the cache moves none more than four times.
+            self.cache = hf.cut_cache(self.model, self.cache, SINKS, SINKS + excess + self.size // 4)
         return logits[0, -1]
-
-    def nbytes(self):
-        tensors = [*self.pristine, *(t for layer in self.cache.layers for t in (layer.keys, layer.values))]
-        return sum(t.untyped_storage().nbytes() for t in tensors)
-
-    def _evict(self):
-        if not self.pristine:
-            self.pristine = [layer.keys[:, :, : self.sinks].clone() for layer in self.cache.layers]
-        dropped = self.position - self.sinks - self.window
-        for layer, sinks in zip(self.cache.layers, self.pristine, strict=True):
-            moved = self.rope.shift(sinks, dropped, layout="bhsd")
-            layer.keys = torch.cat([moved, layer.keys[:, :, -self.window :]], 2)
-            layer.values = torch.cat([layer.values[:, :, : self.sinks], layer.values[:, :, -self.window :]], 2)
 
 
 def generate(stream, prompt, count, banned=()):
@@ -67,18 +50,18 @@ def generate(stream, prompt, count, banned=()):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=600)
-    count = parser.parse_args(arguments).tokens
+    parser.add_argument("--tokens", type=int, default=600, help="how many tokens to generate (default: 600)")
+    parser.add_argument("--cache-size", type=int, default=128, help="the most tokens to keep (default: 128)")
+    options = parser.parse_args(arguments)
+    if options.cache_size < 2 * SINKS:
+        parser.error(f"--cache-size must be at least {2 * SINKS}, got {options.cache_size}")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    ropekit.hf.patch(model)
-    stream = Stream(model)
-    prompt = "The lighthouse keeper had not seen a ship for a year, until one morning"
-    print(prompt, end="")
-    for token in generate(stream, tokenizer(prompt, return_tensors="pt").input_ids, count, tokenizer.all_special_ids):
+    stream = Stream(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16), options.cache_size)
+    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
+    print(PROMPT, end="")
+    for token in generate(stream, prompt, options.tokens, tokenizer.all_special_ids):
         print(tokenizer.decode(token), end="", flush=True)
-    kept = stream.cache.get_seq_length()
-    print(f"\n\nAfter {stream.position} tokens, the cache holds {kept}, in {stream.nbytes() / 1e6:.1f} MB.")
+    print(f"\n\nAfter {prompt.shape[1] + options.tokens} tokens, the cache holds {stream.cache.get_seq_length()}.")
 
 
 if __name__ == "__main__":

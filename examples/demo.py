@@ -1,6 +1,7 @@
-"""Runs a real model's attention through ropekit, and shows what exact angles change.
+"""Patches a real model, and shows what exact angles change.
 
-RoPE makes attention depend on distances alone, so a prompt's logits should not move when it starts later.
+RoPE makes attention depend on distances alone, so a prompt's logits should not change when it starts at a later
+position. In a stock model they do, because it computes its angles in float32.
 """
 
 import copy
@@ -19,7 +20,7 @@ AGREEMENT = 1e-3
 
 
 def load():
-    """The model, a prompt, and a function from tokens to text."""
+    """Returns the model, a prompt, and a function that decodes tokens to text."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -56,8 +57,8 @@ def main():
     print("Largest change in a logit when the same prompt starts later:\n")
     print(f"{'start':>6}{'stock':>10}{'ropekit':>10}")
     for power in POWERS:
-        moves = ((logits(model, prompt, 2**power) - first).abs().max().item() for model, first in at_zero.items())
-        print(f"{f'2^{power}':>6}" + "".join(f"{move:>10.1e}" for move in moves))
+        changes = ((logits(model, prompt, 2**power) - first).abs().max().item() for model, first in at_zero.items())
+        print(f"{f'2^{power}':>6}" + "".join(f"{change:>10.1e}" for change in changes))
     if not gap < AGREEMENT:
         sys.exit(f"The logits from position 0 should agree within {AGREEMENT}.")
 

@@ -1,6 +1,6 @@
 """Reads a document once, then uses its cached keys and values at other offsets, after different openings.
 
-Moving the keys gives what reading the document at that offset would. It was read alone, though: its tokens have not
+`hf.join_caches` rotates the document's keys to their new positions. The document was read alone, so its tokens have not
 attended to the opening. The question that follows attends to both.
 """
 
@@ -9,8 +9,7 @@ import inspect
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaModel
 
-import ropekit
-from ropekit import Rope
+from ropekit import hf
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers has renamed this argument, and older releases ignore the new name in silence.
@@ -34,32 +33,20 @@ def read(model, ids):
     return cache
 
 
-def join(config, caches):
-    """A new cache with these end to end. They stay as they are, ready for the next use."""
-    joined, offset = DynamicCache(), 0
-    ropes = [Rope.from_config(config, layer=index) for index in range(config.num_hidden_layers)]
-    for cache in caches:
-        for index, (rope, layer) in enumerate(zip(ropes, cache.layers, strict=True)):
-            joined.update(rope.shift(layer.keys, offset, layout="bhsd"), layer.values, index)
-        offset += cache.get_seq_length()
-    return joined
-
-
 def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    ropekit.hf.patch(model)
 
     def encode(text):
         return tokenizer(text, return_tensors="pt").input_ids
 
     document = read(model, encode(DOCUMENT))
     for opening in OPENINGS:
-        cache = join(model.config, [read(model, encode(opening)), document])
-        # `generate` wants every token, and runs only those that the cache lacks.
+        cache = hf.join_caches(model, [read(model, encode(opening)), document])
+        # `generate` takes the whole sequence, and runs the model only on the tokens that the cache lacks.
         ids = torch.cat([encode(opening), encode(DOCUMENT), encode(QUESTION)], 1)
         out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False, **{CACHE: cache}
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False, **{CACHE: cache}
         )
         answer = tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True).partition("\n")[0]
         print(f"With the document at offset {encode(opening).shape[1]}:\n{QUESTION}{answer}\n")

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 from examples import demo
 from tests.hf.hub import pretrained
 
@@ -22,8 +18,9 @@ def test_the_demo_answers_and_shows_the_drift(capsys):
     assert_only_the_stock_model_drifts(text)
 
 
-def test_without_the_hub_the_demo_says_so_and_uses_a_random_model(tmp_path):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    run = subprocess.run([sys.executable, demo.__file__], env=offline, capture_output=True, text=True, check=True)
-    assert "small random model" in run.stdout.splitlines()[0]
-    assert_only_the_stock_model_drifts(run.stdout)
+def test_without_the_hub_the_demo_says_so_and_uses_a_random_model(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(demo, "MODEL", str(tmp_path / "no" / "such" / "model"))
+    demo.main()
+    text = capsys.readouterr().out
+    assert "small random model" in text.splitlines()[0]
+    assert_only_the_stock_model_drifts(text)

@@ -1,0 +1,1 @@
+from tests.hf.conftest import one_thread  # noqa: F401
