@@ -245,13 +245,6 @@ def test_a_model_that_changes_past_a_length_is_cut_and_joined_below_it_only(caus
 
 
 @each_call
-def test_a_model_that_scales_its_queries_from_position_0_is_refused(call):
-    model = small_model("beam", layer_types=["sliding_attention", "full_attention"] * 2)
-    with pytest.raises(hf.PatchError, match="scales its queries by their absolute position"):
-        call(model, read(model, IDS))
-
-
-@each_call
 def test_a_quantised_cache_is_refused(call):
     if not hasattr(cache_utils, "Fp8QuantizedLayer"):
         pytest.skip("this release of transformers quantises only with an extra package")

@@ -43,12 +43,13 @@ NO_CACHE_TOOLS = by_family(
     {
         "sparse-attention indexer": "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 qwen4_moe_text qwen4_text",
         "learned weights after RoPE": "hunyuan_v1_dense hunyuan_v1_moe",
+        "absolute position": "beam",
         "caches 6 layers": "dory",
         "MiniMaxCache may hold state": "minimax",
         "state is not in this cache": "recurrent_gemma",
     }
 )
-NO_SHIFT = NO_CACHE_TOOLS | by_family({"absolute position": "llama4_text"})
+NO_SHIFT = NO_CACHE_TOOLS | by_family({"absolute position": "llama4_text ministral3"})
 NO_CUT_OR_JOIN = NO_CACHE_TOOLS | by_family(
     {
         "has a recurrent state": "bailing_hybrid bamba falcon_h1 granitemoehybrid lara_mini lfm2_moe lfm3 olmo_hybrid "
@@ -60,6 +61,15 @@ NO_CUT_OR_JOIN = NO_CACHE_TOOLS | by_family(
 ROUNDING = 1e-5
 
 
+def cache_model(family):
+    """The shared model, unless that lacks a scaling by the absolute position which the real family has."""
+    real = {
+        "beam": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+        "ministral3": {"rope_parameters": None},
+    }
+    return small_model(family, **real[family]) if family in real else shared_model(family)
+
+
 def own_cache(model, family, ids):
     """RecurrentGemma does not return its cache, so it is given one."""
     return read(model, ids, 0, DynamicCache(config=model.config) if family == "recurrent_gemma" else None)
@@ -67,7 +77,7 @@ def own_cache(model, family, ids):
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_shifted_cache_is_the_cache_read_at_that_offset(family):
-    model = shared_model(family)
+    model = cache_model(family)
     cache = own_cache(model, family, tokens())
     if family in NO_SHIFT:
         with pytest.raises(hf.PatchError, match=NO_SHIFT[family]):
@@ -80,7 +90,7 @@ def test_a_shifted_cache_is_the_cache_read_at_that_offset(family):
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_a_joined_cache_is_read_at_its_offset_and_a_cut_moves_it_back(family):
-    model = shared_model(family)
+    model = cache_model(family)
     opening, cache = own_cache(model, family, tokens(length=5)), own_cache(model, family, tokens())
     if family in NO_CUT_OR_JOIN:
         with pytest.raises(hf.PatchError, match=NO_CUT_OR_JOIN[family]):

@@ -383,6 +383,7 @@ def test_a_stock_layer_works_in_a_patched_half_precision_model(model, dtype):
     with kernel_calls() as calls:
         assert distance(outputs(model, 2**24), stock) < 16 * torch.finfo(dtype).eps
     assert [call.kwargs["cos"].dtype for call in calls] == [torch.float32] * 3
+    assert len(hf.patch(model).fused) == 4
 
 
 @pytest.mark.parametrize("region", ["model", "model.layers.0"])

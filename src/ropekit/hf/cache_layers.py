@@ -111,7 +111,7 @@ def empty_dynamic(config: Any, sources: list[Any]) -> Any:
     """An empty `DynamicCache`. A layer that kept every token in all the `sources` does so here too."""
     empty = DynamicCache(config=config)
     for index in {index for source in sources for index in tokens_of(source)}:
-        if not any(source.layers[index].is_sliding for source in sources):
+        if index < len(empty.layers) and not any(source.layers[index].is_sliding for source in sources):
             empty.layers[index] = DynamicLayer()
     return empty
 

@@ -93,12 +93,13 @@ class _ProbeCache(DynamicCache):  # type: ignore[misc]
 def _probe(text: TextModel, distance: int, device: torch.device) -> Any:
     """A cache of one token per row. The first half of the rows is at position 0, and the same tokens at `distance`."""
     decoder, cache = text.decoder(), _ProbeCache(config=text.config)
-    ids = torch.arange(1, _PROBE_TOKENS + 1, device=device) * text.config.vocab_size // (2 * _PROBE_TOKENS)
     positions = torch.tensor([0, distance], device=device).repeat_interleave(_PROBE_TOKENS)[:, None]
     # transformers has renamed this argument, and older releases ignore the new name in silence.
     argument = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
     in_training = [module for module in decoder.modules() if module.training]
     try:
+        # Ordinary tokens, from the middle of the vocabulary. A padding token's keys could be all zeros.
+        ids = text.config.vocab_size // 2 + torch.arange(_PROBE_TOKENS, device=device)
         for module in in_training:  # dropout would make the rows differ
             module.training = False
         with torch.no_grad(), torch.autocast(device.type, enabled=False):

@@ -42,11 +42,14 @@ def is_from_transformers(cls: Any) -> bool:
     return cls.__module__.startswith("transformers.") and methods.packages(cls.forward) <= own_packages
 
 
+def own_bases(cls: type) -> list[type]:
+    """The class and its bases, nearest first, apart from `nn.Module`."""
+    return [base for base in cls.__mro__ if base not in nn.Module.__mro__]
+
+
 def own_attributes(cls: type) -> dict[str, Any]:
     """The class attributes that instances see, apart from those of `nn.Module`."""
-    return {
-        name: value for base in cls.__mro__[::-1] if base not in nn.Module.__mro__ for name, value in vars(base).items()
-    }
+    return {name: value for base in reversed(own_bases(cls)) for name, value in vars(base).items()}
 
 
 def rotary_subclass(stock: type[nn.Module], tables: Mapping[str | None, Tables]) -> type[nn.Module]:

@@ -84,10 +84,10 @@ def _fused_classes(stocks: Sequence[type[nn.Module]], tables: Sequence[Tables]) 
     fused = {}
     for stock in dict.fromkeys(stocks):
         visible = classes.own_attributes(stock)
-        for base in stock.__mro__:
+        for base in classes.own_bases(stock):
             for name, method in vars(base).items():
                 rotates = bool(methods.rotation_functions(method))
-                overridden = visible.get(name) is not method
+                overridden = visible[name] is not method
                 if (rotates and overridden) or (not rotates and methods.unpacks_tables(method)):
                     return {}, f"{base.__name__}.{name} uses cos and sin where {stock.__name__} cannot redirect it"
         called = {name: own for method in visible.values() for name, own in methods.rotation_functions(method).items()}
