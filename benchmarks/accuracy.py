@@ -5,6 +5,7 @@ import torch
 
 from ropekit import Rope
 from ropekit.backends.torch import formula
+from ropekit.call import Call, Sources
 from tests import oracle
 
 BASE, PAIRS, SAMPLES = 500_000.0, 64, 1000
@@ -18,7 +19,7 @@ def usual(positions):
 
 def portable(positions):
     unit = (torch.arange(2 * PAIRS) < PAIRS).float().expand(len(positions), -1)
-    return formula.rotate([unit], ROPE._plans.forward, "sd", 0, {"positions": positions})[0].chunk(2, -1)
+    return formula.run(Call((unit,), ROPE._plans.forward, "sd", 0, Sources(positions)))[0].chunk(2, -1)
 
 
 METHODS = {

@@ -1,15 +1,15 @@
 """The one list of cases that every back end runs, and the check of a case against the oracle."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, permutations
 
 import numpy as np
 
 import ropekit
-from ropekit import Rope
+from ropekit import RMSNorm, Rope
 from ropekit.axes import Axial, Interleaved, Sections
-from ropekit.scaling import Divisors, Frequencies, Llama3, Proportional, Yarn
+from ropekit.scaling import Divisors, Frequencies, Linear, Llama3, PerAxis, Proportional, Yarn
 from tests import oracle
 
 try:
@@ -28,7 +28,7 @@ class Case:
     name: str
     rope: Rope
     call: dict = field(default_factory=dict)
-    """Arguments of the call. `by` makes it a shift, and `cos` a call of `rotate`."""
+    """Arguments of the call. `by` makes it a shift, `to` a conversion, and `cos` a call of `rotate`."""
     layout: str = "bhsd"
     batch: int = 2
     length: int = 3
@@ -36,6 +36,8 @@ class Case:
     dtype: str = "float32"
     memory: str = "dense"
     inplace: bool = False
+    out: str | None = None
+    """The memory of the arrays for `out=`."""
 
     def __str__(self):
         return self.name
@@ -76,10 +78,16 @@ class Case:
             views.append(np.broadcast_to(view[:1], shape) if self.memory == "expanded" else view)
         return buffer, views
 
-    def apply(self, xs, arguments):
+    def outputs(self):
+        """As `inputs`, for `out=`."""
+        return replace(self, memory=self.out).inputs()
+
+    def apply(self, xs, arguments, outs=None):
         rope, options = self.rope, {"layout": self.layout, "inplace": self.inplace}
-        if "by" in arguments:
-            return tuple(rope.shift(x, arguments["by"], **options) for x in xs)
+        if "by" in arguments or "to" in arguments:
+            return tuple((rope.shift if "by" in arguments else rope.convert)(x, **arguments, **options) for x in xs)
+        if outs is not None:
+            options["out"] = tuple(outs)
         if "cos" in arguments:
             out = ropekit.rotate(*xs, **arguments, pairing=rope.pairing, rotary_start=rope.rotary_start, **options)
         else:
@@ -88,18 +96,25 @@ class Case:
 
     def check(self, xs, ys, truncates=False):
         """`xs` and `ys` are NumPy arrays: the inputs as they were, and the results."""
-        cos, sin, positions, real = self._tables()
-        for x, y in zip(xs, ys, strict=True):
+        for y, x, (truth, lengths, positions) in zip(ys, xs, self.truths(xs), strict=True):
             assert (y.shape, y.dtype) == (x.shape, x.dtype)
-            x, y = (self._bshd(array).astype(np.float64) for array in (x, y))
-            truth, lengths = oracle.turn(x, cos, sin, self.rope.pairing, self.rope.rotary_start)
-            truth, lengths = np.where(real, truth, x), np.where(real, lengths, 0)
+            y = self.bshd(y).astype(np.float64)
             bound = oracle.tolerance(self.dtype, truth, lengths, positions, truncates)
             assert (np.isnan(y) == np.isnan(truth)).all()
             wrong = np.abs(y - truth) > bound
             assert not wrong.any(), f"{self!r}: {wrong.sum()} wrong, by up to {np.abs(y - truth)[wrong].max()}"
 
-    def _bshd(self, array):
+    def truths(self, xs):
+        """For each input, as `(b, s, h, d)`: the true result, what errors are relative to, and the positions' size."""
+        rope, (cos, sin, positions, real) = self.rope, self._tables()
+        for x, norm in zip(xs, self.call.get("norm", [None] * len(xs)), strict=True):
+            x = self.bshd(x).astype(np.float64)
+            x = oracle.normalised(x, norm) if norm else x
+            truth, lengths = oracle.turn(x, cos, sin, rope.pairing, rope.rotary_start, rope.axes and rope.axes.pairs)
+            truth, lengths = np.where(real, truth, x), np.where(real, lengths, 0)
+            yield truth, np.where(lengths == 0, np.abs(x), lengths) if norm else lengths, positions
+
+    def bshd(self, array):
         letters = "".join(letter for letter in "bh" if letter not in self.layout) + self.layout
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
         return array.transpose([letters.index(letter) for letter in "bshd"])
@@ -115,10 +130,18 @@ class Case:
         if rope.scaling is None and rope.base >= 1:
             ladders = rope.axes.pairs if isinstance(rope.axes, Axial) else (len(frequencies),)
             frequencies = [f for pairs in ladders for f in oracle.ladder(rope.base, pairs)]
+        if "axis" in call:
+            frequencies = np.where(coordinate_of_each_pair(rope.axes) == call["axis"], frequencies, 0)
+        if "to" in call:
+            frequencies = [
+                oracle.mp.mpf(new) - old for new, old in zip(call["to"].frequencies(), frequencies, strict=True)
+            ]
         if "coords" in call:
             positions = positions[..., coordinate_of_each_pair(rope.axes)]
         cos, sin = oracle.cos_sin(positions[:, :, None], frequencies)
         magnitude = 1.0 if "by" in call else rope.attention_factor
+        if "to" in call:
+            magnitude = call["to"].attention_factor / magnitude
         if call.get("inverse"):
             magnitude, sin = 1 / magnitude, -sin
         size = np.nan_to_num(np.abs(positions.astype(np.float64))).max(-1, initial=0)[:, :, None, None]
@@ -226,9 +249,78 @@ def _cases():
         )
     halves = dict(zip(("cos", "sin"), rng.standard_normal((2, 4, 3)).astype("float16").swapaxes(1, 2), strict=True))
     yield Case("transposed half tables", small, halves, dtype="bfloat16", inplace=True)
+    yield from _image_cases(coords)
+    yield from _norm_cases(rng, far)
+    stretched = Rope(32, 500, scaling=Yarn(2, 16))
+    yield Case("convert", yarn, {"to": stretched, "positions": far})
+    yield Case("convert in place", yarn, {"to": Rope(32), "offset": 2**30}, dtype="bfloat16", inplace=True)
+    faster = Rope(8, scaling=Frequencies((0.001, 1000.1, 1.0, 3.0)))
+    yield Case("convert fast frequencies", fast, {"to": faster, "positions": fractions})
+    yield Case("shift each token without rows", small, {"by": far[0]}, "shd")
+    yield Case("position just below the limit", small, {"positions": np.array([2**31 - 0.25, 0.25 - 2**31, 0])})
+    yield Case("positions past the limit", small, {"positions": np.arange(3) + 2_200_000_000, "offset": -2_100_000_000})
+    yield Case("offsets past the limit", small, {"positions": far[0] - 2**32, "offset": np.array([2**32, 2**32 - 9])})
+    for memory in MEMORIES[:-1]:
+        yield Case(f"out to {memory} memory", Rope(40, rotary_dim=36), {"offset": 5}, memory="padded", out=memory)
+    yield Case("out with padding", small, {"cu_seqlens": boundaries}, "shd", length=9, out="fused")
+    yield Case("out with tables", small, halves, dtype="bfloat16", out="transposed")
     yield Case("no tokens", small, {"positions": np.zeros(0, int)}, length=0)
     yield Case("no rows", small, batch=0)
     yield Case("no heads", small, heads=(0, 2), inplace=True)
+
+
+def _image_cases(coords):
+    axial = Rope(44, pairing="adjacent", axes=Axial((4, 9, 9)))
+    for dtype, pairs in (("float32", (4, 0, 19)), ("bfloat16", (32, 16, 16)), ("float64", (1, 2, 3))):
+        rope = Rope(2 * sum(pairs) + 3, 100, rotary_start=1, rotary_dim=2 * sum(pairs), axes=Axial(pairs))
+        yield Case(f"halves per axis {dtype}", replace(rope, pairing="half_per_axis"), {"coords": coords}, dtype=dtype)
+    yield Case("a scaling per axis", replace(axial, scaling=PerAxis((Linear(3), None, None))), {"coords": coords})
+    yield Case("whole-head divisors", replace(axial, scaling=Divisors(range(1, 23))), {"coords": coords})
+    yield Case("shift one axis", axial, {"by": -7, "axis": 0})
+    yield Case("shift one dealt axis", Rope(8, axes=Interleaved((2, 2))), {"by": np.array([[4], [0.5]]), "axis": 1})
+    yield Case("convert with axes", axial, {"to": replace(axial, base=50), "coords": coords})
+
+
+def weight(rng, *shape, dtype="float32"):
+    """Values that every float dtype holds."""
+    return (np.round(rng.uniform(-2, 2, shape) * 64) / 64).astype(bfloat16 if dtype == "bfloat16" else dtype)
+
+
+def _norm_cases(rng, far):
+    def norms(*shapes, dtype="float32", **options):
+        return tuple(
+            RMSNorm(weight(rng, *shape, dtype=dtype), 1e-6 * 10**i, **options) for i, shape in enumerate(shapes)
+        )
+
+    small, odd = Rope(8), Rope(71, rotary_dim=62, rotary_start=3)
+    for pairing, dtype in zip(("half", "adjacent") * 2 + ("adjacent", "half"), DTYPES + DTYPES[:2], strict=True):
+        call = {"positions": far, "norm": norms([128], [128], dtype=dtype)}
+        yield Case(f"norm {dtype} {pairing}", Rope(128, pairing=pairing), call, dtype=dtype, memory="fused")
+    yield Case("norm bfloat16 half", Rope(128), {"norm": norms([128], [128])}, heads=(9, 2), dtype="bfloat16")
+    yield Case("norm of a slice", odd, {"norm": norms([71], [71], dtype="float64", add_one=True)}, dtype="bfloat16")
+    yield Case("norm by head in place", odd, {"norm": norms([3, 71], [1, 71])}, memory="fused", inplace=True)
+    yield Case("norm without a weight, of k alone", small, {"norm": (None, RMSNorm(None, 0.5, add_one=True))})
+    yield Case("norm to out", small, {"norm": norms([8], [8])}, memory="transposed", out="padded")
+    yield Case("norm of gapped memory", small, {"norm": norms([8], [8])}, memory="gapped", inplace=True)
+    yield Case("norm with a strided weight", small, {"norm": (RMSNorm(weight(rng, 16)[::2], 0.0), None)})
+    yield Case("norm without rotation", Rope(7, rotary_dim=0), {"norm": norms([7], [7], dtype="float16")})
+    yield Case("norm of three arrays", small, {"norm": norms([8], [8], [8])}, heads=(9, 1, 2))
+    yield Case(
+        "norm with padding", small, {"norm": norms([8], [8]), "cu_seqlens": np.array([0, 2, 3])}, "shd", length=5
+    )
+    yield Case("norm of no heads", small, {"norm": norms([0], [16], across_heads=True)}, heads=(0, 2))
+    for layout, inplace in (("bhsd", False), ("shd", True)):
+        across = norms([9 * 71], [2 * 71], across_heads=True, add_one=inplace)
+        yield Case(
+            f"norm across heads {layout}", odd, {"norm": across}, layout, length=19, heads=(9, 2), inplace=inplace
+        )
+    rope = Rope(24, pairing="half_per_axis", axes=Axial((4, 8)), scaling=Yarn(4, 8))
+    yield Case("norm with axes", rope, {"norm": norms([24], [24]), "coords": rng.random((3, 2)) * 99})
+    for name, shape in (("token", (3, 4)), ("head", (1, 3, 2, 4))):
+        tables = dict(zip(("cos", "sin"), rng.standard_normal((2, *shape), np.float32), strict=True))
+        yield Case(
+            f"norm with tables by {name}", small, {**tables, "norm": norms([16], [16], across_heads=True)}, heads=(2, 2)
+        )
 
 
 CASES = list(_cases())

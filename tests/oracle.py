@@ -29,17 +29,34 @@ def _cos_sin(position, frequency):
     return tuple(map(float, mp.cos_sin(mp.mpf(position) * frequency)))
 
 
-def turn(x, cos, sin, pairing="half", start=0):
-    """The rotated float64 array, and the length of each feature's pair (0 for features that do not turn)."""
+def turn(x, cos, sin, pairing="half", start=0, blocks=None):
+    """The rotated float64 array, and the length of each feature's pair (0 for features that do not rotate).
+
+    `blocks` are the axes' counts of pairs, for `half_per_axis`.
+    """
     x = np.asarray(x, np.float64)
     out, lengths = x.copy(), np.zeros_like(x)
     pairs = cos.shape[-1]
     i = np.arange(pairs)
     first, second = (start + i, start + pairs + i) if pairing == "half" else (start + 2 * i, start + 2 * i + 1)
+    if pairing == "half_per_axis":
+        sizes, earlier = np.repeat(blocks, blocks), np.repeat(np.cumsum(blocks) - blocks, blocks)
+        first, second = start + earlier + i, start + earlier + i + sizes
     a, b = x[..., first], x[..., second]
     out[..., first], out[..., second] = a * cos - b * sin, a * sin + b * cos
     lengths[..., first] = lengths[..., second] = np.hypot(a, b) * np.hypot(cos, sin)
     return out, lengths
+
+
+def normalised(x, norm):
+    """RMS norm of a `(b, s, h, d)` array, in NumPy's widest float."""
+    x = np.asarray(x, np.float64).astype(np.longdouble)
+    axes = (2, 3) if norm.across_heads else (3,)
+    x = x / np.sqrt((x * x).sum(axes, keepdims=True) / max(np.prod([x.shape[axis] for axis in axes]), 1) + norm.eps)
+    if norm.weight is not None:
+        weight = np.asarray(norm.weight, np.float64).astype(np.longdouble) + norm.add_one
+        x = x * (weight.reshape(x.shape[2:]) if norm.across_heads else weight)
+    return x.astype(np.float64)
 
 
 def rotated(x, positions, base=10000.0, pairing="half"):

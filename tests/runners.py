@@ -1,10 +1,14 @@
 """Runs a case on each back end, and checks it."""
 
+from dataclasses import replace
+from functools import lru_cache
+
 import numpy as np
 import pytest
 import torch
 
-from ropekit.backends import launches
+from ropekit import RMSNorm
+from ropekit.backends import eager
 from ropekit.backends.torch import direct
 from tests.cases import bfloat16
 
@@ -25,49 +29,70 @@ def numpy(t):
 
 
 def arguments(case, convert):
-    return {name: convert(a) if isinstance(a, np.ndarray) else a for name, a in case.call.items()}
+    def converted(value):
+        if isinstance(value, RMSNorm) and value.weight is not None:
+            return replace(value, weight=convert(value.weight))
+        if isinstance(value, tuple):
+            return tuple(map(converted, value))
+        return convert(value) if isinstance(value, np.ndarray) else value
+
+    return {name: converted(value) for name, value in case.call.items()}
 
 
-def run_numpy(case):
-    buffer, xs = case.inputs()
-    ys = case.apply(xs, case.call)
-    for x, y in zip(xs, ys, strict=True):
-        assert (y is x) == case.inplace
-        assert case.inplace or 0 in x.strides or y.strides == np.empty_like(x).strides
-    _check(case, buffer, ys)
-
-
-def run_torch(case, device="cpu", truncates=False, wrap=lambda apply: apply):
-    buffer, views = case.inputs()
-    flat = tensor(buffer, device).to(getattr(torch, case.dtype))
-    xs = [
+def as_tensors(buffer, views, dtype, device="cpu"):
+    """The buffer as a tensor, and the same views of that."""
+    flat = tensor(buffer, device).to(getattr(torch, dtype))
+    return flat, [
         flat.as_strided(
             v.shape, [s // v.itemsize for s in v.strides], (v.ctypes.data - buffer.ctypes.data) // v.itemsize
         )
         for v in views
     ]
-    ys = wrap(case.apply)(xs, arguments(case, lambda array: tensor(array, device)))
-    for x, y in zip(xs, ys, strict=True):
-        assert (y is x) == case.inplace
+
+
+def run_numpy(case):
+    (buffer, xs), (out_buffer, outs) = case.inputs(), case.outputs() if case.out else (None, None)
+    ys = case.apply(xs, case.call, outs)
+    for x, y, target in zip(xs, ys, outs or xs, strict=True):
+        assert (y is target) == bool(case.inplace or outs)
+        assert y is target or 0 in x.strides or y.strides == np.empty_like(x).strides
+    _check(case, buffer, ys, out_buffer)
+
+
+def run_torch(case, device="cpu", truncates=False, wrap=lambda apply: apply):
+    flat, xs = as_tensors(*case.inputs(), case.dtype, device)
+    out_flat, outs = as_tensors(*case.outputs(), case.dtype, device) if case.out else (None, None)
+    apply = wrap(case.apply)
+    ys = apply(xs, arguments(case, lambda array: tensor(array, device)), outs)
+    for x, y, target in zip(xs, ys, outs or xs, strict=True):
+        assert (y is target) == bool(case.inplace or outs)
         assert y.device == x.device
-        assert case.inplace or y.stride() == torch.empty_like(x).stride()
-    _check(case, numpy(flat), [numpy(y) for y in ys], truncates)
+        assert y is target or y.stride() == torch.empty_like(x).stride()
+    _check(case, numpy(flat), [numpy(y) for y in ys], outs and numpy(out_flat), truncates)
 
 
-def _check(case, buffer, ys, truncates=False):
-    """The results are right, and no element of the buffer has changed but the outputs of a call in place."""
-    expected, xs = case.inputs()
+def _check(case, buffer, ys, out_buffer, truncates=False):
+    """The results are right, and no element of either buffer has changed but those of the outputs."""
+    (expected, xs), (expected_out, outs) = case.inputs(), case.outputs() if case.out else (None, None)
     case.check(xs, ys, truncates)
-    if case.inplace:
-        for x, y in zip(xs, ys, strict=True):
-            x[...] = y
+    for target, y in zip(outs or xs, ys, strict=True) if case.inplace or outs else ():
+        target[...] = y
     assert buffer.tobytes() == expected.tobytes()
+    assert not outs or out_buffer.tobytes() == expected_out.tobytes()
 
 
-def use_kernel(monkeypatch, kernel):
+def forget_kernels(monkeypatch):
+    """Gives the test an empty cache of kernels, and returns it."""
+    slots = lru_cache(**eager.kernel_slot.cache_parameters())(eager.kernel_slot.__wrapped__)
+    for module in (eager, direct):
+        monkeypatch.setattr(module, "kernel_slot", slots)
+    return slots
+
+
+def use_kernel(monkeypatch, kernel_class):
     """Makes CPU tensors take another device's path: None is the portable formula."""
-    monkeypatch.setattr(direct, "_kernel", lambda device: kernel)
-    monkeypatch.setattr(launches, "known", {})
+    monkeypatch.setattr(direct, "kernel_for", lambda call: kernel_class)
+    forget_kernels(monkeypatch)
 
 
 def assert_near(actual, expected, atol=5e-6):

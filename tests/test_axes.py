@@ -11,7 +11,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 from ropekit import Rope
 from ropekit.axes import Axial, Interleaved, Sections
 from ropekit.positions import grid
-from ropekit.scaling import NTK, Linear
+from ropekit.scaling import NTK, Divisors, DynamicNTK, Frequencies, Linear, LongRope, PerAxis, Yarn
 from tests import oracle
 from tests.runners import assert_near
 
@@ -68,6 +68,40 @@ def test_blocked_and_interleaved_axes_differ_on_images_and_agree_on_text(axes, o
 
 def test_a_scaling_starts_anew_for_each_axial_axis():
     assert_near(Rope(8, scaling=NTK(4), axes=Axial((2, 0, 2))).frequencies(), [1, 0.0025, 1, 0.0025], 1e-17)
+
+
+def test_each_axis_may_have_its_own_scaling_which_may_depend_on_the_length():
+    rope = Rope(12, scaling=PerAxis((DynamicNTK(2, 8), None, Yarn(4, 8, attention_factor=1))), axes=Axial((2, 2, 2)))
+    assert_near(rope.for_length(16).frequencies(), [1, 0.01 / 3, 1, 0.01, 1, 0.01 / 4], 1e-17)
+    assert rope.for_length(16).for_length(99) == rope.for_length(16)
+    with pytest.raises(ValueError, match="for_length"):
+        rope.frequencies()
+
+
+@pytest.mark.parametrize(
+    ("scaling", "frequencies"),
+    [
+        (Divisors((1, 2, 4, 5)), [1, 0.005, 0.25, 0.002]),
+        (LongRope((1, 2, 4, 5), (9, 9, 9, 9), 8), [1, 0.005, 0.25, 0.002]),
+        (Frequencies((4, 3, 2, 1)), [4, 3, 2, 1]),
+        (Divisors((2, 4)), [0.5, 0.0025, 0.5, 0.0025]),
+    ],
+)
+def test_with_axial_values_serve_the_whole_head_or_each_axis(scaling, frequencies):
+    assert_near(Rope(8, scaling=scaling, axes=Axial((2, 2))).for_length(1).frequencies(), frequencies, 1e-17)
+
+
+def test_halves_per_axis_are_a_plain_rope_in_each_block():
+    x, coords = Q[..., :20], grid(4, 6) * 1001
+    out = Rope(20, pairing="half_per_axis", axes=Axial((4, 6)))(x, layout="bhsd", coords=coords)
+    for axis, (block, rotated) in enumerate(zip(x.split((8, 12), -1), out.split((8, 12), -1), strict=True)):
+        assert_near(rotated, oracle.rotated(block, coords[:, axis]))
+
+
+def test_a_shift_along_one_axis_equals_reading_the_video_later():
+    rope, coords = Rope(128, pairing="adjacent", axes=Axial((8, 28, 28))), grid(2, 3, 4)
+    moved = rope.shift(rope(K, layout="bhsd", coords=coords), 5, layout="bhsd", axis=0)
+    assert_near(moved, rope(K, layout="bhsd", coords=coords + np.array([5, 0, 0])))
 
 
 @pytest.mark.parametrize(

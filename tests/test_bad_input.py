@@ -1,12 +1,14 @@
 """Each wrong call is a clear error, and leaves its input untouched."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from ropekit import Rope, rotate
-from ropekit.axes import Sections
-from ropekit.scaling import Divisors, DynamicNTK, LongRope
+from ropekit.axes import Axial, Sections
+from ropekit.scaling import Divisors, DynamicNTK, Linear, LongRope, PerAxis, Yarn
 from tests import oracle
 from tests.runners import assert_near, tensor, use_kernel
 
@@ -43,6 +45,14 @@ def ones(*shape, dtype="float32"):
         ({"scaling": {"type": "yarn"}}, TypeError, "scaling must be None or"),
         ({"scaling": Divisors((1, 2))}, ValueError, "each of the 4 pairs, got 2"),
         ({"scaling": LongRope((1, 2), (1, 2), 16)}, ValueError, "each of the 4 pairs, got 2"),
+        ({"head_dim": 10**9}, ValueError, "head_dim must be at most 65,536"),
+        ({"scaling": Yarn(2, 64, beta_slow=1e-320)}, ValueError, "too large or too small for float64"),
+        ({"scaling": Linear(1e-320)}, ValueError, "finite frequencies"),
+        ({"pairing": "half_per_axis"}, ValueError, "needs axes=Axial"),
+        ({"pairing": "half_per_axis", "axes": Sections((2, 2))}, ValueError, "needs axes=Axial"),
+        ({"scaling": PerAxis((None, None)), "axes": Sections((2, 2))}, ValueError, "needs Axial with as many"),
+        ({"scaling": PerAxis((None,)), "axes": Axial((2, 2))}, ValueError, "needs Axial with as many"),
+        ({"scaling": Divisors((1, 2, 3)), "axes": Axial((2, 2))}, ValueError, "got 3 values"),
         ({"axes": (2, 2)}, TypeError, "axes must be None or"),
         ({"axes": Sections((4, 4))}, ValueError, "axes must share out 4 pairs"),
     ],
@@ -110,6 +120,7 @@ def test_a_wrong_call_is_refused(convert, arguments, error, message, inplace):
         (ones(3, 4), ones(3, 4), {"rotary_start": 2}, ValueError, "hold fewer pairs"),
         (ones(3, 4), ones(3, 4), {"rotary_start": -2}, ValueError, "rotary_start must be at least 0"),
         (ones(3, 4), ones(3, 4), {"pairing": "neox"}, ValueError, "pairing must be"),
+        (ones(3, 4), ones(3, 4), {"pairing": "half_per_axis"}, ValueError, "needs a Rope's axes"),
         (ones(3, 4), ones(3, 2), {}, ValueError, "one shape"),
         (ones(3, 4), ones(3, 4, dtype=int), {}, TypeError, "sin must be float64"),
         *(
@@ -127,9 +138,27 @@ def test_wrong_tables_are_refused(convert, cos, sin, options, error, message):
 
 def test_wrong_uses_of_the_other_methods_are_refused(convert):
     x = convert(ones(3, 8))
-    for by, error in ((2**31, ValueError), (np.nan, ValueError), (True, TypeError), (convert(ones(3)), ValueError)):
+    for by, error in (
+        (2**31, ValueError),
+        (np.nan, ValueError),
+        (True, TypeError),
+        (convert(ones(2)), ValueError),
+        (np.int64(2**40), ValueError),
+        (np.float32(3e9), ValueError),
+        (None, TypeError),
+    ):
         with pytest.raises(error, match="by must"):
             ROPE.shift(x, by, layout="sd")
+    with pytest.raises(ValueError, match=r"by must .* \(3, 1\), \(1, 3\) or"):  # it could count rows or tokens
+        ROPE.shift(convert(ones(3, 3, 8)), convert(ones(3)), layout="bsd")
+    for rope, axis in ((ROPE, 2), (ROPE, -1), (Rope(8), 0)):
+        with pytest.raises(ValueError, match="axis must be"):
+            rope.shift(x, 1, layout="sd", axis=axis)
+    for change in ({"axes": None}, {"axes": Axial((2, 2))}, {"pairing": "adjacent"}, {"head_dim": 10, "rotary_dim": 8}):
+        with pytest.raises(ValueError, match=f"{next(iter(change))} differs"):
+            ROPE.convert(x, replace(ROPE, **change), layout="sd")
+    with pytest.raises(TypeError, match="to must be a Rope"):
+        ROPE.convert(x, Linear(2), layout="sd")
     with pytest.raises(ValueError, match="coords needs a Rope with axes"):
         Rope(8)(x, layout="sd", coords=convert(ones(3, 1)))
     with pytest.raises(TypeError, match="either positions or coords"):
@@ -151,6 +180,7 @@ def test_a_scaling_that_depends_on_the_length_must_be_fixed_first(scaling):
         lambda: rope(x, layout="sd"),
         lambda: rope.shift(x, 1, layout="sd"),
         lambda: rope.cos_sin(x),
+        lambda: Rope(4).convert(x, rope, layout="sd"),
         rope.frequencies,
     ):
         with pytest.raises(ValueError, match=r"use rope.for_length\(n\)"):

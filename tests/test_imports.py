@@ -7,9 +7,10 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "src/ropekit"
 LEVELS = [
-    {"scalars"},
-    {"plan", "scaling", "axes"},
-    {"layout", "memory", "configs"},
+    {"scalars", "layout"},
+    {"plan", "scaling", "axes", "norm", "kv_cache"},
+    {"call", "phases", "frequencies"},
+    {"checks", "memory", "configs"},
     {"kernels"},
     {"backends"},
     {"rope"},

@@ -49,6 +49,12 @@ def test_a_rope_is_a_value(rope):
         rope.base = 1.0
 
 
+def test_a_rope_with_a_scaling_and_halves_for_each_axis_is_a_value():
+    rope = Rope(8, pairing="half_per_axis", scaling=ropekit.scaling.PerAxis([Linear(2), None]), axes=Axial((1, 3)))
+    twins = eval(repr(rope), {"Rope": Rope, "Axial": Axial, **vars(ropekit.scaling)}), pickle.loads(pickle.dumps(rope))
+    assert {*twins} == {rope}
+
+
 def test_pickles_of_the_first_release_open():
     assert pickle.loads((ROOT / "tests/stored/ropes-0.1.pickle").read_bytes()) == ROPES
 
@@ -80,6 +86,12 @@ def test_half_precision_is_the_float32_result_rounded_to_nearest_even(dtype, pai
     cos.view(torch.int32)[0] = 0x7FFFFFFF  # a NaN that a careless rounding carries into zero
     out, wide = (ropekit.rotate(t, cos=cos, sin=sin, layout="sd", pairing=pairing) for t in (x, x.float()))
     torch.testing.assert_close(out, wide.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_bfloat16_subnormals_are_rounded_and_not_flushed():
+    x = torch.arange(1, 513, dtype=torch.int16).view(torch.bfloat16).reshape(-1, 64)
+    cos, sin = torch.full((8, 32), 0.75), torch.zeros(8, 32)
+    assert torch.equal(ropekit.rotate(x, cos=cos, sin=sin, layout="sd"), (x.float() * 0.75).bfloat16())
 
 
 def test_scores_depend_on_the_distance_alone():
@@ -163,6 +175,7 @@ def test_casts_autocast_and_the_meta_device_cannot_damage_a_rope(dtype, portable
 
 def test_the_portable_formula_uses_no_float64_and_no_matrix_product():
     from ropekit.backends.torch import formula
+    from ropekit.call import Call, Sources
 
     seen = []
 
@@ -176,7 +189,7 @@ def test_the_portable_formula_uses_no_float64_and_no_matrix_product():
     x, fractions = torch.empty(2, 4, device="meta"), torch.tensor([0.1, 2**30 + 0.5], dtype=torch.float64)
     with Watch():
         for given in ({}, {"positions": fractions}, {"cu_seqlens": torch.tensor([0, 2])}):
-            formula.rotate([x], Rope(4)._plans.forward, "sd", 2**30, given)
+            formula.run(Call((x,), Rope(4)._plans.forward, "sd", 2**30, Sources(**given)))
     operations, dtypes = map(set, zip(*seen, strict=True))
     assert "sin" in operations
     assert not operations & {"mm", "bmm", "mv", "dot", "addmm"}

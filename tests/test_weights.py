@@ -40,10 +40,14 @@ def scores(rope, x, q, k):
     return np.einsum("mhd,nhd->hmn", project(*q), project(*k).repeat(3, axis=1))
 
 
-@pytest.mark.parametrize("pairing", OTHER)
-@pytest.mark.parametrize("rope", ROPES, ids=repr)
-def test_attention_scores_are_unchanged(rope, pairing):
-    rope, to, d = replace(rope, pairing=pairing), OTHER[pairing], rope.head_dim
+@pytest.mark.parametrize(
+    ("rope", "pairing", "to"),
+    [(rope, *both) for rope in ROPES for both in OTHER.items()]
+    + [(ROPES[-1], *both) for other in OTHER for both in ((other, "half_per_axis"), ("half_per_axis", other))],
+    ids=repr,
+)
+def test_attention_scores_are_unchanged(rope, pairing, to):
+    rope, d = replace(rope, pairing=pairing), rope.head_dim
     rng = np.random.default_rng(0)
     x = rng.normal(size=(5, 7))
     old, new = [], []

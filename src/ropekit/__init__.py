@@ -7,10 +7,24 @@ from types import ModuleType
 from . import axes, flat, positions, scaling, weights
 from .configs.description import ConfigError
 from .diagnosis import diagnose
+from .kv_cache import KVCache
+from .norm import RMSNorm
 from .rope import Rope, rotate
 
 # `hf`, `tables` and `torch_ops` are public too. They need PyTorch, so they load on first use and `import *` skips them.
-__all__ = ["ConfigError", "Rope", "axes", "diagnose", "flat", "positions", "rotate", "scaling", "weights"]
+__all__ = [
+    "ConfigError",
+    "KVCache",
+    "RMSNorm",
+    "Rope",
+    "axes",
+    "diagnose",
+    "flat",
+    "positions",
+    "rotate",
+    "scaling",
+    "weights",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Axes: which coordinate of an image or video token turns which pair. Sizes count pairs, not features."""
+"""Axes: which coordinate of an image or video token rotates which pair. Sizes count pairs, not features."""
 
 from dataclasses import dataclass
 
@@ -22,17 +22,26 @@ class Axes:
         """The index of each pair's coordinate."""
         return tuple(axis for axis, count in enumerate(self.pairs) for _ in range(count))
 
-    def _ladders(self) -> tuple[int, ...]:
-        """The lengths of the ladders of frequencies that are laid end to end."""
-        return (sum(self.pairs),)
-
 
 class Sections(Axes):
-    """One ladder of frequencies, cut into a block for each axis: M-RoPE as in Qwen2-VL (`tthhww`)."""
+    """The head's usual frequencies, fast to slow, cut into a block for each axis: M-RoPE as in Qwen2-VL (`tthhww`).
+
+    >>> from ropekit import Rope
+    >>> Rope(8, axes=Sections((2, 2))).frequencies()
+    array([1.   , 0.1  , 0.01 , 0.001])
+    """
 
 
 class Interleaved(Axes):
-    """One ladder, dealt to the axes in turn; the first axis takes what the others leave, as in Qwen3-VL (`thwthw`)."""
+    """The head's usual frequencies, dealt to the axes in turn, as in Qwen3-VL (`thwthw`).
+
+    The first axis takes what the others leave. This is not about pairing: for "interleaved" pairs, see
+    `pairing="adjacent"`.
+
+    >>> from ropekit import Rope
+    >>> Rope(8, axes=Interleaved((2, 2))).cos_sin(coords=[0, 1])[1] > 0  # the second axis has every other pair
+    array([False,  True, False,  True])
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +59,9 @@ class Interleaved(Axes):
 
 
 class Axial(Axes):
-    """A block for each axis, in which the ladder and any scaling start anew, as in Flux, Wan and DINOv3."""
+    """A block for each axis, in which the frequencies and any scaling start anew, as in Flux, Wan and DINOv3.
 
-    def _ladders(self) -> tuple[int, ...]:
-        return self.pairs
+    >>> from ropekit import Rope
+    >>> Rope(8, axes=Axial((2, 2))).frequencies()
+    array([1.  , 0.01, 1.  , 0.01])
+    """

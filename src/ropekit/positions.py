@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import check_boundaries
+from .checks import check_boundaries
 from .scalars import each, integer
 
 __all__ = ["Shard", "contiguous", "grid", "zigzag"]

@@ -2,35 +2,56 @@
 
 import operator
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import backends, configs
-from .axes import Axes
-from .layout import Array, Given, split_offset
-from .plan import POSITION_LIMIT, Plan, check_pairing
-from .scalars import finite, integer, positive, store
+from . import backends, configs, frequencies
+from .axes import Axes, Axial
+from .call import NO_SOURCES, Call, Sources, Store, as_norms, as_outs, split_offset
+from .kv_cache import KVCache
+from .layout import Array
+from .norm import RMSNorm
+from .plan import Angles, Plan, check_pairing
+from .scalars import integer, positive, store
 from .scaling import Scaling
 
 X = TypeVar("X")
+Norms: TypeAlias = tuple[RMSNorm | None, ...] | None
+
+MAX_HEAD_DIM = 65_536
+"""Far above any real head. Making the exact frequencies takes time and memory for each pair."""
 
 
 class _Plans(NamedTuple):
     forward: Plan
     inverse: Plan
-    shift: Plan
     tables: Plan
+    shift: Plan
+    shift_by_axis: tuple[Plan, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     """Rotary Position Embedding (Su et al. 2021) as a frozen value, with no table and no maximum length.
 
-    Pair `i` of the token at position `p` turns by `p * frequencies()[i]`. The pairs lie in the `rotary_dim` features
-    from `rotary_start` (None: the rest of the head). `pairing="half"` joins the i-th of these with the
-    (i + rotary_dim / 2)-th; `"adjacent"` joins neighbours. Other features come back bit for bit.
+    Pair `i` of the token at position `p` rotates by the angle `p * frequencies()[i]`.
+
+    Args:
+        head_dim: The number of features in a head, at most 65,536.
+        base: What configs call `rope_theta`.
+        rotary_dim: How many features rotate; None means the rest of the head. The others come back bit for bit.
+        rotary_start: The first feature that rotates.
+        pairing: `"half"` (GPT-NeoX style) pairs the i-th rotating feature with the (i + rotary_dim / 2)-th.
+            `"adjacent"` (GPT-J style, or interleaved) pairs neighbours. `"half_per_axis"`, with `Axial`, gives each
+            axis a block of features and pairs by halves inside it.
+        scaling: A value from `ropekit.scaling`, for longer contexts.
+        axes: A value from `ropekit.axes`, for images and video.
+
+    >>> rope = Rope(head_dim=4)
+    >>> rope(np.array([[1.0, 2.0, 3.0, 4.0]]), layout="sd", offset=1).round(3)
+    array([[-1.984,  1.96 ,  2.462,  4.02 ]])
     """
 
     head_dim: int
@@ -58,14 +79,14 @@ class Rope:
         )
         self._check_fields()
         try:
-            frequencies = self.frequencies()
+            fixed = self.frequencies()
         except ValueError:
             if self.scaling is None or (short := self.scaling.for_length(1)) is self.scaling:
                 raise
             replace(self, scaling=short)  # finds a scaling that does not fit the head now, not at first use
             store(self, _plans=None)
         else:
-            store(self, _plans=self._make_plans(tuple(frequencies.tolist())))
+            store(self, _plans=self._make_plans(fixed))
 
     @classmethod
     def from_config(
@@ -99,6 +120,8 @@ class Rope:
         cu_seqlens: Array = None,
         inverse: bool = False,
         inplace: bool = False,
+        out: X | None = None,
+        norm: RMSNorm | None = None,
     ) -> X: ...
 
     @overload
@@ -115,6 +138,8 @@ class Rope:
         cu_seqlens: Array = None,
         inverse: bool = False,
         inplace: bool = False,
+        out: tuple[X, ...] | None = None,
+        norm: Norms = None,
     ) -> tuple[X, ...]: ...
 
     def __call__(
@@ -127,6 +152,8 @@ class Rope:
         cu_seqlens: Array = None,
         inverse: bool = False,
         inplace: bool = False,
+        out: Any = None,
+        norm: Any = None,
     ) -> Array:
         """Rotates one array, or several in one pass. They may differ in their number of heads.
 
@@ -136,39 +163,150 @@ class Rope:
             positions: `(s,)`, `(1, s)` or `(b, s)`; integers, float32 or float64. By default `0 .. s - 1`.
             coords: In place of `positions`, with `axes`: the same shapes, and the coordinates as a last axis.
             offset: Added to the positions: an int, a 0-d array, or an integer for each batch row or packed sequence.
-            cu_seqlens: Boundaries of packed sequences along `s`, from 0. Tokens past the last come back unchanged.
+            cu_seqlens: Boundaries of packed sequences along `s`, from 0. Tokens past the last are not rotated.
             inverse: Undoes the same call, `attention_factor` included.
             inplace: Writes into the inputs and returns them.
+            out: An array for each input, of its shape and dtype, to write and return. It may be that input.
+            norm: An `RMSNorm` or None for each input, applied before the rotation in the same pass.
+
+        >>> q, k = np.ones((1, 8, 5, 4)), np.ones((1, 2, 5, 4))
+        >>> q, k = Rope(4)(q, k, layout="bhsd", offset=1_000_000)
+        >>> k.shape
+        (1, 2, 5, 4)
         """
         plans = self._plans or self._need_length()
-        given: Given = {}
-        if positions is not None:
-            given["positions"] = positions
-        if coords is not None:
-            given["coords"] = coords
-        if cu_seqlens is not None:
-            given["cu_seqlens"] = cu_seqlens
-        if type(offset) is not int:
-            offset = split_offset(offset, given)
-        out = backends.of(xs).rotate(xs, plans.inverse if inverse else plans.forward, layout, offset, given, inplace)
-        return out[0] if len(xs) == 1 else tuple(out)
+        sources = NO_SOURCES
+        if type(offset) is not int or positions is not None or coords is not None or cu_seqlens is not None:
+            offset, sources = _sources(positions, coords, offset, cu_seqlens)
+        if out is not None:
+            out = as_outs(out, len(xs), inplace)
+        if norm is not None:
+            norm = as_norms(norm, len(xs))
+            if norm is not None and inverse:
+                raise ValueError("norm and inverse=True cannot be used together: a norm cannot be undone")
+        call = Call(xs, plans.inverse if inverse else plans.forward, layout, offset, sources, inplace, out, norm)
+        results = backends.of(xs).run(call)
+        return results[0] if len(xs) == 1 else results
 
-    def shift(self, x: X, by: Array, *, layout: str, inplace: bool = False) -> X:
-        """Adds `by`, a number or an array `(b or 1, s or 1)`, to the positions of rotated keys, on every axis.
+    def rotate_and_cache(
+        self,
+        q: X,
+        k: X,
+        v: X,
+        *,
+        layout: str,
+        cache: KVCache,
+        slots: Array,
+        positions: Array = None,
+        coords: Array = None,
+        offset: Array = 0,
+        cu_seqlens: Array = None,
+        norm: Norms = None,
+        inplace: bool = False,
+    ) -> X:
+        """Returns the rotated `q`, and writes the rotated `k` and the plain `v` to `cache`, all in one pass.
 
-        It does not apply `attention_factor` again. Each shift rounds once more, so in half precision shift a
-        pristine copy by the total, not the last result by a step.
+        It is for inference, on PyTorch and NumPy. The other arguments are those of the call.
+
+        Args:
+            slots: Integers `(s,)` or `(b, s)`, each `page * page_size + index`. A token with a negative slot is
+                skipped. A slot past the end is an error on the CPU, and is skipped on a device.
+            norm: Two entries, for `q` and `k`.
+            inplace: Writes into `q`. `k` and `v` are never changed.
+
+        >>> keys, values = np.zeros((2, 3, 16, 1, 4))  # 3 pages of 16 slots
+        >>> q = k = v = np.ones((1, 1, 4))
+        >>> cache = KVCache(keys, values, layout="pshd")
+        >>> q = Rope(4).rotate_and_cache(q, k, v, layout="shd", cache=cache, slots=[18], offset=1)
+        >>> keys[1, 2, 0].round(2), values[1, 2, 0]
+        (array([-0.3 ,  0.99,  1.38,  1.01]), array([1., 1., 1., 1.]))
         """
-        plan = (self._plans or self._need_length()).shift
-        if isinstance(by, (int, float)) and not abs(finite("by", by)) < POSITION_LIMIT:
-            raise ValueError(f"by must lie within ±(2**31 - 1), where results are exact; got {by}")
-        out: X = backends.of((x,)).rotate((x,), plan, layout, 0, {"by": by}, inplace)[0]
-        return out
+        plan = (self._plans or self._need_length()).forward
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"cache must be a ropekit.KVCache, got {type(cache).__name__}")
+        if not hasattr(slots, "shape") and not isinstance(slots, (list, tuple, range)):
+            raise TypeError(f"slots must be an array with an integer for each token, got {slots!r}")
+        target = Store(
+            cache.keys, cache.values, slots, cache.key_scale, cache.value_scale, cache.layout.replace("p", "b")
+        )
+        offset, sources = _sources(positions, coords, offset, cu_seqlens)
+        norms = None if norm is None else as_norms(norm, 2)
+        result: X = backends.of((q,)).run(Call((q, k, v), plan, layout, offset, sources, inplace, None, norms, target))[
+            0
+        ]
+        return result
+
+    def shift(self, x: X, by: Array, *, layout: str, axis: int | None = None, inplace: bool = False) -> X:
+        """Moves keys that are already rotated `by` positions later. It does not apply `attention_factor` again.
+
+        Each shift rounds once more. In half precision, shift an untouched copy by the total, not the last result
+        by a step.
+
+        Args:
+            by: A number, or an array of shape `(b, 1)`, `(1, s)` or `(b, s)`; `(s,)` if the layout has no `b`.
+            axis: Moves this coordinate alone, such as a video's time. By default every coordinate moves.
+
+        >>> rope, k = Rope(4), np.ones((3, 4))
+        >>> np.allclose(rope.shift(rope(k, layout="sd"), 10, layout="sd"), rope(k, layout="sd", offset=10))
+        True
+        """
+        plans = self._plans or self._need_length()
+        if by is None:
+            raise TypeError("by must be a number or an array, got None")
+        plan = plans.shift
+        if axis is not None:
+            if integer("axis", axis) >= len(plans.shift_by_axis):
+                raise ValueError(f"axis must be one of this Rope's {len(plans.shift_by_axis)} axes, got {axis}")
+            plan = plans.shift_by_axis[axis]
+        result: X = backends.of((x,)).run(Call((x,), plan, layout, 0, Sources(by=by), inplace))[0]
+        return result
+
+    def convert(
+        self,
+        x: X,
+        to: "Rope",
+        *,
+        layout: str,
+        positions: Array = None,
+        coords: Array = None,
+        offset: Array = 0,
+        inplace: bool = False,
+    ) -> X:
+        """Keys that this `Rope` rotated at these positions, as `to` would have rotated them, in one pass.
+
+        The two may differ in base, scaling and attention factor only. It lets a cache cross the trained length of
+        LongRoPE or dynamic NTK, where the frequencies change.
+
+        >>> old, new, k = Rope(4), Rope(4, 500.0), np.ones((3, 4))
+        >>> np.allclose(old.convert(old(k, layout="sd"), new, layout="sd"), new(k, layout="sd"))
+        True
+        """
+        if not isinstance(to, Rope):
+            raise TypeError(f"to must be a Rope, got {type(to).__name__}")
+        old, new = (self._plans or self._need_length()).forward, (to._plans or to._need_length()).forward
+        for name, ours, theirs in (
+            ("head_dim", self.head_dim, to.head_dim),
+            ("rotary_dim", self._width, to._width),
+            ("rotary_start", self.rotary_start, to.rotary_start),
+            ("pairing", self.pairing, to.pairing),
+            ("axes", self._axes_key(), to._axes_key()),
+        ):
+            if ours != theirs:
+                raise ValueError(f"to may differ only in base and scaling, but {name} differs: {self!r} and {to!r}")
+        plan = Plan(new.pairing, new.start, 1, new.angles, old.angles)
+        offset, sources = _sources(positions, coords, offset, None)
+        result: X = backends.of((x,)).run(Call((x,), plan, layout, offset, sources, inplace))[0]
+        return result
 
     def cos_sin(self, positions: Array = None, *, coords: Array = None, dtype: Any = None) -> tuple[Array, Array]:
         """Exact contiguous tables `(..., pairs)` of the input's array type, `attention_factor` included.
 
         `positions` has any shape; `coords` has the coordinates as a last axis. `dtype` is float32 by default.
+
+        >>> cos, sin = Rope(4).cos_sin([0, 1])
+        >>> sin.round(2)
+        array([[0.  , 0.  ],
+               [0.84, 0.01]], dtype=float32)
         """
         plan = (self._plans or self._need_length()).tables
         if (positions is None) == (coords is None):
@@ -177,9 +315,12 @@ class Rope:
         return backends.cos_sin(plan, name, where, dtype)
 
     def frequencies(self) -> NDArray[np.float64]:
-        """Radians per position, for each pair."""
-        ladders = self.axes._ladders() if self.axes else (self._width // 2,)
-        return np.concatenate([np.empty(0), *(self._ladder(pairs) for pairs in ladders if pairs)])
+        """Radians per position for each pair: what most code calls `inv_freq`.
+
+        >>> Rope(4, base=100).frequencies()
+        array([1. , 0.1])
+        """
+        return frequencies.of_head(self.base, self._width // 2, self.scaling, self.axes)
 
     @property
     def attention_factor(self) -> float:
@@ -192,7 +333,12 @@ class Rope:
         return 1.0 if self.scaling is None else self.scaling.softmax_factor
 
     def for_length(self, n: int) -> "Rope":
-        """The fixed `Rope` for sequences of `n` tokens: itself, unless its scaling depends on the length."""
+        """The fixed `Rope` for sequences of `n` tokens: itself, unless its scaling depends on the length.
+
+        >>> from ropekit.scaling import DynamicNTK
+        >>> Rope(4, scaling=DynamicNTK(2, 1024)).for_length(2048)
+        Rope(head_dim=4, base=10000.0, scaling=NTK(factor=3.0))
+        """
         n = integer("n", n)
         scaling = None if self.scaling is None else self.scaling.for_length(n)
         return self if scaling is self.scaling else replace(self, scaling=scaling)
@@ -222,7 +368,12 @@ class Rope:
     def _key(self) -> tuple[object, ...]:
         return self.head_dim, self.base, self._width, self.rotary_start, self.pairing, self.scaling, self.axes
 
+    def _axes_key(self) -> tuple[object, ...]:
+        return (type(self.axes), self.axes.pairs) if self.axes else ()
+
     def _check_fields(self) -> None:
+        if self.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM:,}, got {self.head_dim:,}")
         room = self.head_dim - self.rotary_start
         if room < 0:
             raise ValueError(f"rotary_start must be at most head_dim ({self.head_dim}), got {self.rotary_start}")
@@ -238,46 +389,51 @@ class Rope:
             raise TypeError(f"axes must be None or a ropekit.axes value such as Axial((16, 16)), got {self.axes!r}")
         if self.axes and sum(self.axes.pairs) != self._width // 2:
             raise ValueError(f"axes must share out {self._width // 2} pairs (rotary_dim / 2), got {self.axes!r}")
+        if self.pairing == "half_per_axis" and not isinstance(self.axes, Axial):
+            raise ValueError(f"pairing 'half_per_axis' needs axes=Axial(...), got {self.axes!r}")
 
-    def _ladder(self, pairs: int) -> NDArray[np.float64]:
-        # Python's power, because NumPy's vector one can be an ulp worse, and an ulp is 2e-7 radians at 2**31.
-        try:
-            ladder = np.array([self.base ** (-i / pairs) for i in range(pairs)])
-        except OverflowError:
-            raise ValueError(f"base is too small for finite frequencies, got {self.base}") from None
-        if self.scaling is None:
-            return ladder
-        scaled = np.asarray(self.scaling.scale(ladder, self.base), np.float64)
-        if scaled.shape != (pairs,) or not np.isfinite(scaled).all():
-            raise ValueError(f"scaling {self.scaling!r} must give {pairs} finite frequencies, got {scaled}")
-        return scaled
-
-    def _make_plans(self, frequencies: tuple[float, ...]) -> _Plans:
+    def _make_plans(self, fixed: NDArray[np.float64]) -> _Plans:
         magnitude = positive("attention_factor", self.attention_factor)
-        plan = Plan(
-            self.pairing,
-            self.rotary_start,
-            head_dim=self.head_dim,
-            magnitude=magnitude,
-            frequencies=frequencies,
-            coordinates=len(self.axes.pairs) if self.axes else 0,
-            axes=self.axes._coordinates() if self.axes else (),
-        )
+        count, axes = (len(self.axes.pairs), self.axes._coordinates()) if self.axes else (0, ())
+
+        def angles(magnitude: float, frequencies: NDArray[np.float64] = fixed, width: int = self.head_dim) -> Angles:
+            return Angles(width, magnitude, tuple(frequencies.tolist()), count, axes)
+
+        def plan(angles: Angles, sign: int = 1) -> Plan:
+            return Plan(self.pairing, self.rotary_start, sign, angles)
+
         return _Plans(
-            forward=plan,
-            inverse=replace(plan, sign=-1, magnitude=1 / magnitude),
-            shift=replace(plan, magnitude=1.0),
-            tables=replace(plan, pairing="half", start=0, head_dim=max(self._width, 1)),
+            forward=plan(angles(magnitude)),
+            inverse=plan(angles(1 / magnitude), -1),
+            tables=Plan("half", 0, 1, angles(magnitude, width=max(self._width, 1))),
+            shift=plan(angles(1.0)),
+            shift_by_axis=tuple(plan(angles(1.0, np.where(np.equal(axes, n), fixed, 0))) for n in range(count)),
         )
 
     def _need_length(self) -> _Plans:
         """Raises the scaling's own error, which says to call `for_length`."""
-        return self._make_plans(tuple(self.frequencies().tolist()))
+        return self._make_plans(self.frequencies())
+
+
+def _sources(positions: Array, coords: Array, offset: Any, cu_seqlens: Array) -> tuple[Any, Sources]:
+    """The offset if it is a number, and the arrays."""
+    offset, offsets = (offset, None) if type(offset) is int else split_offset(offset)
+    return offset, Sources(positions, coords, None, offsets, cu_seqlens)
 
 
 @overload
 def rotate(
-    x: X, /, *, cos: Array, sin: Array, layout: str, pairing: str = "half", rotary_start: int = 0, inplace: bool = False
+    x: X,
+    /,
+    *,
+    cos: Array,
+    sin: Array,
+    layout: str,
+    pairing: str = "half",
+    rotary_start: int = 0,
+    inplace: bool = False,
+    out: X | None = None,
+    norm: RMSNorm | None = None,
 ) -> X: ...
 
 
@@ -293,18 +449,36 @@ def rotate(
     pairing: str = "half",
     rotary_start: int = 0,
     inplace: bool = False,
+    out: tuple[X, ...] | None = None,
+    norm: Norms = None,
 ) -> tuple[X, ...]: ...
 
 
 def rotate(
-    *xs: Array, cos: Array, sin: Array, layout: str, pairing: str = "half", rotary_start: int = 0, inplace: bool = False
+    *xs: Array,
+    cos: Array,
+    sin: Array,
+    layout: str,
+    pairing: str = "half",
+    rotary_start: int = 0,
+    inplace: bool = False,
+    out: Any = None,
+    norm: Any = None,
 ) -> Array:
     """Rotates one array, or several, by the caller's own tables. Gradients reach the tables too.
 
-    `cos` and `sin` are `(s, pairs)`, `(b or 1, s, pairs)` or `(b or 1, s, h, pairs)`, whatever the layout. They turn
-    the `2 * pairs` features from `rotary_start`. The other arguments are those of `Rope` and its call.
+    `cos` and `sin` have a column for each pair. Whatever the layout, they are `(s, pairs)`, `(b, s, pairs)` or
+    `(b, s, h, pairs)`, where `b` may be 1. They rotate the `2 * pairs` features from `rotary_start`. The other
+    arguments are those of `Rope` and its call.
+
+    >>> rotate(np.array([[1.0, 2.0]]), cos=np.array([[0.0]]), sin=np.array([[1.0]]), layout="sd")
+    array([[-2.,  1.]])
     """
+    if cos is None or sin is None:
+        raise TypeError("cos and sin must be arrays, got None")
     # `index` makes a compiler's symbolic int a constant, which the plan's text needs.
     plan = Plan(pairing, operator.index(integer("rotary_start", rotary_start)))
-    out = backends.of(xs).rotate(xs, plan, layout, 0, {"cos": cos, "sin": sin}, inplace)
-    return out[0] if len(xs) == 1 else tuple(out)
+    outs = None if out is None else as_outs(out, len(xs), inplace)
+    norms = None if norm is None else as_norms(norm, len(xs))
+    results = backends.of(xs).run(Call(xs, plan, layout, 0, Sources(cos=cos, sin=sin), inplace, outs, norms))
+    return results[0] if len(xs) == 1 else results

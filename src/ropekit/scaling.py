@@ -19,6 +19,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRope",
+    "PerAxis",
     "Proportional",
     "Scaling",
     "Yarn",
@@ -39,7 +40,7 @@ class Scaling:
     """Multiplies the model's softmax scale. The caller applies it."""
 
     def scale(self, frequencies: Vector, base: float) -> Vector:
-        """The scaled frequencies, from the plain ladder `base ** (-i / len(frequencies))`."""
+        """The scaled frequencies, from the unscaled ones, `base ** (-i / len(frequencies))`."""
         name = type(self).__name__
         if type(self).for_length is Scaling.for_length:
             raise TypeError(f"scaling {name} must define scale(frequencies, base) or for_length(n)")
@@ -90,9 +91,12 @@ class DynamicNTK(Scaling):
         _store_extension(self)
 
     def for_length(self, n: int) -> NTK | None:
-        return (
-            NTK(1 + self.factor * (n - self.trained_length) / self.trained_length) if n > self.trained_length else None
-        )
+        if n <= self.trained_length:
+            return None
+        factor = 1 + self.factor * (finite("n", n) - self.trained_length) / self.trained_length
+        if factor == math.inf:
+            raise ValueError(f"{self!r} overflows float64 at a length of {n}")
+        return NTK(factor)
 
 
 @dataclass(frozen=True)
@@ -205,7 +209,7 @@ class Llama3(Scaling):
 class Proportional(Scaling):
     """p-RoPE (Barbero et al. 2024): the fastest `fraction` of the pairs turn, divided by `factor`; the rest stand.
 
-    Unlike a smaller `rotary_dim`, it keeps the whole head's pairs and ladder.
+    Unlike a smaller `rotary_dim`, it pairs the features, and spaces the frequencies, over the whole head.
     """
 
     fraction: float
@@ -224,7 +228,10 @@ class Proportional(Scaling):
 
 @dataclass(frozen=True)
 class Divisors(Scaling):
-    """Each pair's frequency is divided by its own value."""
+    """Each pair's frequency is divided by its own value.
+
+    With `Axial` there is a value for every pair of the head, or one set that every axis uses.
+    """
 
     values: tuple[float, ...]
     _: KW_ONLY
@@ -240,7 +247,10 @@ class Divisors(Scaling):
 
 @dataclass(frozen=True)
 class Frequencies(Scaling):
-    """The frequencies themselves, in radians per position. A negative one turns the other way."""
+    """The frequencies themselves, in radians per position. A negative one rotates the other way.
+
+    With `Axial` there is a value for every pair of the head, or one set that every axis uses.
+    """
 
     values: tuple[float, ...]
     _: KW_ONLY
@@ -252,6 +262,39 @@ class Frequencies(Scaling):
 
     def scale(self, frequencies: Vector, base: float) -> Vector:
         return _per_pair(self.values, len(frequencies))
+
+
+@dataclass(frozen=True)
+class PerAxis(Scaling):
+    """With `Axial`: a scaling or None for each axis, to stretch a video's time alone or an image's two sides.
+
+    One attention factor serves a whole head, so none of the scalings may have one.
+
+    >>> from ropekit import Rope
+    >>> from ropekit.axes import Axial
+    >>> Rope(8, 100, scaling=PerAxis((Linear(2), None)), axes=Axial((2, 2))).frequencies()
+    array([0.5 , 0.05, 1.  , 0.1 ])
+    """
+
+    scalings: tuple[Scaling | None, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scalings, tuple | list):
+            raise TypeError(f"scalings must be a tuple with a scaling or None for each axis, got {self.scalings!r}")
+        store(self, scalings=tuple(self.scalings))
+        for scaling in self.scalings:
+            if not isinstance(scaling, Scaling | None) or isinstance(scaling, PerAxis):
+                raise TypeError(f"scalings must hold a scaling or None for each axis, got {scaling!r}")
+            factors = ("attention_factor", "long_attention_factor", "softmax_factor")
+            if any(getattr(scaling, name, None) not in (None, 1) for name in factors):
+                raise ValueError(
+                    f"PerAxis has no attention or softmax factor, but {scaling!r} has: make it with "
+                    "attention_factor=1, and apply any factor to the softmax scale yourself"
+                )
+
+    def for_length(self, n: int) -> "PerAxis":
+        fixed = tuple(scaling and scaling.for_length(n) for scaling in self.scalings)
+        return self if fixed == self.scalings else PerAxis(fixed)
 
 
 def _blend(frequencies: Vector, factor: float, ramp: Vector) -> Vector:
@@ -272,6 +315,7 @@ def _store_positive(scaling: Scaling, *names: str) -> None:
 def _store_extension(scaling: DynamicNTK | Yarn | LongRope | Llama3, least_length: int = 1) -> None:
     _store_positive(scaling, "factor")
     store(scaling, trained_length=integer("trained_length", scaling.trained_length, least_length))
+    finite("trained_length", scaling.trained_length)
 
 
 def _store_attention_factor(scaling: Yarn | LongRope, derived: float) -> None:

@@ -1,5 +1,5 @@
-"""Importing this registers the operator `ropekit::rotate`, which `torch.export.load` needs for a saved program."""
+"""Importing this registers ropekit's operators, which `torch.export.load` needs for a saved program."""
 
-from .backends.torch import operator  # noqa: F401
+from .backends.torch import operators  # noqa: F401
 
 __all__: list[str] = []

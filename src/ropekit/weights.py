@@ -1,5 +1,6 @@
 """Moves a checkpoint from one pairing to the other, by reordering the features of its q and k projections."""
 
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -23,10 +24,13 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
     Args:
         weight: A NumPy array or a torch tensor of any dtype. The result is a new contiguous one of the same kind.
         rope: Gives the present pairing, `head_dim` and the slice that turns. Other features stay in place.
-        to: The pairing wanted, `"half"` or `"adjacent"`.
+        to: The pairing wanted, `"half"`, `"adjacent"` or, with `Axial`, `"half_per_axis"`.
         heads: How many heads lie along `axis`: the key-value heads for k, and 1 for a norm that the heads share.
             It is required because a fused qkv or a latent-attention weight would also divide into heads.
         axis: The axis of output features: 0 for a `torch.nn.Linear`, -1 for an `(in, out)` kernel.
+
+    >>> convert(np.arange(6), Rope(6, pairing="adjacent"), to="half", heads=1)
+    array([0, 2, 4, 1, 3, 5])
     """
     array: Any = weight
     if not (isinstance(array, np.ndarray) or hasattr(array, "contiguous")):
@@ -46,7 +50,7 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
         )
 
     head = np.arange(rope.head_dim)
-    head[_pairs(rope, to)] = _pairs(rope, rope.pairing)
+    head[_pairs(replace(rope, pairing=to))] = _pairs(rope)
     order = (rope.head_dim * np.arange(heads)[:, None] + head).ravel()
     if isinstance(array, np.ndarray):
         return cast(X, array.take(order, axis))
@@ -57,7 +61,10 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
     return cast(X, moved[..., 0].contiguous())
 
 
-def _pairs(rope: Rope, pairing: str) -> NDArray[np.intp]:
+def _pairs(rope: Rope) -> NDArray[np.intp]:
     """`(pairs, 2)`: where in a head each pair's two features lie."""
     features = rope.rotary_start + np.arange(rope._width)
-    return features.reshape(2, -1).T if pairing == "half" else features.reshape(-1, 2)
+    if rope.pairing == "adjacent":
+        return features.reshape(-1, 2)
+    ends = 2 * np.cumsum(rope.axes.pairs[:-1], dtype=int) if rope.axes and rope.pairing == "half_per_axis" else []
+    return np.concatenate([block.reshape(2, -1).T for block in np.split(features, ends)])

@@ -1,7 +1,9 @@
 """One rank of the DTensor test: `python -m tests.backends.ranks FOLDER` starts four, over gloo on loopback."""
 
 import sys
+from dataclasses import replace
 from datetime import timedelta
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
-from ropekit import Rope, positions, rotate
+from ropekit import RMSNorm, Rope, positions, rotate
 from ropekit.axes import Sections
 from tests import oracle
 from tests.cases import Case
@@ -80,6 +82,33 @@ def check_other_uses(mesh):
         torch.testing.assert_close(gradient, gradients[0])
 
 
+def check_norms_and_out(mesh):
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 7, 8)
+    for shape, placement in product(((8,), (4, 8), (32,)), (Shard(1), Shard(2), Replicate())):
+        weight, sharded = torch.randn(shape, requires_grad=True), distribute_tensor(x, mesh, [placement])
+        norm = RMSNorm(weight, 0.1, across_heads=shape == (32,))
+        if norm.across_heads and placement == Shard(1):
+            with pytest.raises(ValueError, match="sharded over heads"):
+                ROPE(sharded, layout="bhsd", norm=norm)
+            continue
+        results = ROPE(sharded, layout="bhsd", norm=norm).full_tensor(), ROPE(x, layout="bhsd", norm=norm)
+        assert_near(
+            results[0],
+            oracle.rotated(
+                oracle.normalised(x.transpose(1, 2), replace(norm, weight=weight.detach())).swapaxes(1, 2), range(7)
+            ),
+        )
+        torch.testing.assert_close(*(torch.autograd.grad(y, weight, x) for y in results))
+    with pytest.raises(ValueError, match="Partial"):
+        ROPE(DTensor.from_local(x, mesh, [Partial()]), layout="bhsd", norm=RMSNorm(None, 0.1))
+    sharded, out = (distribute_tensor(t, mesh, [Shard(2)]) for t in (x, 0 * x))
+    assert ROPE(sharded, layout="bhsd", out=out) is out
+    assert_near(out.full_tensor(), oracle.rotated(x, range(7)))
+    with pytest.raises(ValueError, match="placements"):
+        ROPE(sharded, layout="bhsd", out=distribute_tensor(x, mesh, [Shard(1)]))
+
+
 def check_context_parallel_splits(rank):
     x = torch.randn(23, 8, generator=torch.Generator().manual_seed(0))
     for split in (positions.contiguous, positions.zigzag):
@@ -100,6 +129,7 @@ def main(rank, folder):
     check_result_and_gradient(square, [[Shard(0), Shard(2)]] * 2, 7)
     check_result_and_gradient(square, [[Shard(2), Shard(2)]] * 2, 7)
     check_other_uses(line)
+    check_norms_and_out(line)
     check_context_parallel_splits(rank)
     dist.barrier()
     dist.destroy_process_group()

@@ -12,7 +12,7 @@ def test_numpy_keeps_the_promise(case):
 
 def test_torch_keeps_the_promise(case):
     run_torch(case)
-    run_torch(case)  # now from the remembered checks
+    run_torch(case)  # now through the gate alone
 
 
 def test_the_portable_formula_keeps_the_promise(case, monkeypatch):

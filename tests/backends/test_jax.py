@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ropekit import Rope, rotate
+from ropekit import KVCache, RMSNorm, Rope, rotate
 from tests import oracle
 from tests.cases import CASES
 from tests.runners import assert_near
@@ -20,16 +20,32 @@ IDS = np.arange(32).reshape(4, 8) * 60_000_001
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_jax_keeps_the_promise(case):
-    """In the default 32-bit mode unless the case is float64. Integer arguments are traced."""
+    """In the default 32-bit mode unless the case is float64. Integer arguments are traced where they fit."""
     xs = case.inputs()[1]
-    with jax.enable_x64(case.dtype == "float64"):
-        traced = {name: a for name, a in case.call.items() if np.asarray(a).dtype.kind in "iu"}
-        compiled = jax.jit(lambda xs, traced: case.apply(xs, case.call | traced))
-        if case.inplace:
+    with jax.enable_x64(case.dtype == "float64"), jax.numpy_rank_promotion("raise"):
+        numbers = {name: np.asarray(a) for name, a in case.call.items() if name not in ("axis", "norm")}
+        traced = {
+            name: case.call[name] for name, a in numbers.items() if a.dtype.kind in "iu" and (a == a.astype("i4")).all()
+        }
+        if case.inplace or case.out:
             with pytest.raises(ValueError, match="immutable"):
-                compiled(xs, traced)
-            compiled = jax.jit(lambda xs, traced: replace(case, inplace=False).apply(xs, case.call | traced))
+                jax.eval_shape(lambda xs: case.apply(xs, case.call, case.out and xs), xs)
+        compiled = jax.jit(lambda xs, traced: replace(case, inplace=False).apply(xs, case.call | traced))
         case.check(xs, [np.asarray(y) for y in compiled(xs, traced)])
+
+
+@pytest.mark.parametrize("dtype", [">i8", ">i4", ">f8", ">u2"])
+def test_big_endian_positions_are_read_by_their_values(dtype):
+    ids = np.arange(8, dtype=dtype)
+    out = ROPE(jnp.asarray(X), layout="bshd", positions=ids, offset=np.array(300, ">i4"))
+    assert_near(out, oracle.rotated(X, np.arange(300, 308)[:, None]))
+
+
+def test_gradients_reach_a_norms_weight():
+    norm = RMSNorm(np.linspace(-1, 1, 8, dtype=np.float32), 0.1)
+    grad = jax.grad(lambda w: ROPE(jnp.asarray(X[0]), layout="shd", norm=replace(norm, weight=w)).sum())(norm.weight)
+    back = oracle.rotated(np.ones((8, 4, 8)), -np.arange(8)[:, None])
+    assert_near(grad, (back * oracle.normalised(X[:1], replace(norm, weight=None))).sum((0, 1, 2)))
 
 
 def test_a_rope_may_be_a_static_argument_with_traced_fractions():
@@ -106,3 +122,9 @@ def test_bad_input_is_refused():
         ROPE(x, layout="sd", positions=jnp.ones(3, jnp.bfloat16))
     with pytest.raises(TypeError, match="of one kind"):
         ROPE(x, np.ones((3, 8), np.float32), layout="sd")
+    with pytest.raises(ValueError, match="by must lie within"):
+        ROPE.shift(x, np.int64(2**40), layout="sd")
+    with pytest.raises(TypeError, match="immutable"):
+        ROPE.rotate_and_cache(
+            x, x, x, layout="sd", cache=KVCache(x[:, None], x[:, None], layout="shd"), slots=[0, 1, 2]
+        )

@@ -10,7 +10,7 @@ from ropekit import Rope, rotate
 from ropekit.scaling import Yarn
 from tests import oracle
 from tests.cases import CASES
-from tests.runners import assert_near, tensor
+from tests.runners import arguments, assert_near, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -74,6 +74,7 @@ def test_default_positions_may_start_at_a_cache_of_dynamic_length():
 EXPORTED = (
     *("float16 adjacent partial", "float64 half", "layout sbhd", "fractions float32", "packed offsets"),
     *("negative offset", "sections", "shift each row", "tables by head", "tables by token"),
+    *("halves per axis float32", "norm across heads bhsd", "positions past the limit"),
 )
 
 
@@ -82,10 +83,11 @@ def test_exported_cases_keep_the_promise(name):
     (case,) = (case for case in CASES if case.name == name)
     xs = case.inputs()[1]
     arrays = {name: tensor(a) for name, a in case.call.items() if isinstance(a, np.ndarray)}
+    options = arguments(case, tensor)
     inputs = [*(tensor(x.copy()) for x in xs), *arrays.values()]
 
     def fn(*inputs):
-        return case.apply(inputs[: len(xs)], case.call | dict(zip(arrays, inputs[len(xs) :], strict=True)))
+        return case.apply(inputs[: len(xs)], options | dict(zip(arrays, inputs[len(xs) :], strict=True)))
 
     case.check(xs, export(fn, inputs, opset_version=23)[1](*inputs))
 

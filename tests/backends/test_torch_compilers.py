@@ -1,19 +1,23 @@
+import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ropekit.torch_ops  # noqa: F401
-from ropekit import Rope, rotate
+from ropekit import KVCache, RMSNorm, Rope, rotate
 from ropekit.plan import Plan
 from ropekit.scaling import DynamicNTK, Yarn
 from tests import oracle
-from tests.cases import CASES
-from tests.processes import script
-from tests.runners import assert_near, run_torch
+from tests.cache_cases import CACHE_CASES
+from tests.cases import CASES, Case
+from tests.processes import ROOT, script
+from tests.runners import assert_near, run_torch, tensor
 
 ROPE = Rope(4)
 X = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
@@ -24,11 +28,123 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.name.startswith(("layout", "float", "int"))], ids=str
+COMPILED = (
+    *("bfloat16 adjacent partial", "float64 half in place", "layout sbhd", "uint8 positions", "fractions float32"),
+    *("positions as a list", "last offset", "positions and row offsets", "packed offsets", "inverse", "identity"),
+    *("sections", "shift by a number", "shift by a fraction", "shift one dealt axis", "convert", "tables by head"),
+    *("halves per axis float32", "out to transposed memory", "norm by head in place", "norm across heads bhsd"),
+    *("norm with padding", "norm with tables by token", "no tokens", "no heads"),
+    *("transposed memory", "expanded memory", "features first memory"),
 )
-def test_compiled_calls_keep_the_promise(case):
-    run_torch(case, wrap=torch.compile(fullgraph=True, backend="eager" if case.inplace else "aot_eager"))
+
+
+def named(name, cases=CASES):
+    (case,) = (case for case in cases if case.name == name)
+    return case
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_calls_keep_the_promise(name):
+    case = named(name)
+    run_torch(case, wrap=torch.compile(fullgraph=True, backend="eager" if case.inplace or case.out else "aot_eager"))
+
+
+@pytest.mark.parametrize("name", ["wide float8", "across heads", "latent attention"])
+def test_compiled_cache_writes_keep_the_promise(name):
+    named(name, CACHE_CASES).run_torch(wrap=torch.compile(fullgraph=True, backend="eager"))
+
+
+def test_inductor_fuses_the_rotation_with_a_norm_keeps_the_promise_and_computes_each_sine_once():
+    rope, positions = Rope(64, 500_000, scaling=Yarn(4, 64)), [2**31 - 1, 2**24 + 1, -4095, 0, 1]
+
+    def fn(q, k, ids):
+        return rope(*(torch.nn.functional.rms_norm(x, [64], eps=1e-6) for x in (q, k)), layout="shd", positions=ids)
+
+    case = Case("", rope, {"positions": positions, "norm": (RMSNorm(None, 1e-6),) * 2}, "shd", length=5, heads=(7, 3))
+    xs = case.inputs()[1]
+    results, (code,) = run_and_get_code(torch.compile(fn, fullgraph=True), *map(tensor, xs), torch.tensor(positions))
+    case.check(xs, [y.numpy() for y in results])
+    assert "torch.ops.ropekit" not in code
+    loops = re.split(r"\n {4,8}\{\n", code)
+    with_sines = [loop for loop in loops if ".sin()" in loop or "std::sin" in loop]
+    assert with_sines
+    assert not any(re.search(r"x\d<static_cast<int64_t>\((7|3|35|15)L\)", loop) for loop in with_sines)
+    assert any(re.search(r"x\d<static_cast<int64_t>\((7|35)L\)", loop) for loop in loops)
+
+
+def test_inductor_writes_a_cache_where_it_lies():
+    def fn(qkv, keys, values, slots):
+        cache = KVCache(keys, values, layout="pshd")
+        return ROPE.rotate_and_cache(*(2 * qkv).split(1, 1), layout="shd", offset=3, cache=cache, slots=slots)
+
+    keys, values = torch.zeros(9, 7, 1, 4), torch.zeros(9, 7, 1, 4)
+    q, (code,) = run_and_get_code(
+        torch.compile(fn, fullgraph=True), X.repeat(1, 3, 1) / 2, keys, values, torch.tensor([8])
+    )
+    assert_near(torch.cat((q[0], keys[1, 1], values[1, 1])), oracle.rotated(X.repeat(3, 1), [3, 3, 0]))
+    assert "empty_strided_cpu((9, 7" not in code
+
+
+def test_a_compiled_call_on_the_cpu_checks_the_boundaries_of_packed_sequences():
+    compiled = torch.compile(lambda x, ends: ROPE(x, layout="sd", cu_seqlens=ends), fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="must end within"):
+        compiled(X, torch.tensor([0, 2]))
+
+
+@pytest.mark.parametrize("steps", [(7, 8, -9, 2**30), (0.5, 1.25, -3.5, 2**24 + 0.5)], ids=["ints", "floats"])
+def test_a_shift_that_changes_compiles_twice_at_most(steps):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x, by: ROPE.shift(x, by, layout="sd"), fullgraph=True, backend=counter)
+    for by in steps:
+        assert_near(compiled(X, by), oracle.rotated(X, by))
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_shift_by_a_caches_length_exports(strict):
+    class Shift(torch.nn.Module):
+        def forward(self, x, cache):
+            return ROPE.shift(x, -cache.shape[0], layout="sd")
+
+    sizes = (None, {0: torch.export.Dim("cached")})
+    program = torch.export.export(Shift(), (X, torch.ones(5)), dynamic_shapes=sizes, strict=strict)
+    assert_near(program.module()(X, torch.ones(1000)), oracle.rotated(X, -1000))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_numpy_arrays_are_served_inside_a_compiled_function(fullgraph):
+    def fn(x):
+        cos, sin = ROPE.cos_sin([5])
+        return torch.from_numpy(ROPE(x.numpy(), layout="sd", offset=2)), rotate(x, cos=cos, sin=sin, layout="sd")
+
+    results = torch.compile(fn, fullgraph=fullgraph, backend="aot_eager")(X)
+    assert_near(torch.cat(results), oracle.rotated(X.repeat(2, 1), [2, 5]))
+
+
+def test_without_one_of_pytorchs_private_functions_calls_take_the_operator():
+    out = script("""
+        import torch
+        from torch.autograd import forward_ad
+        del torch._C._is_tracing
+        import ropekit
+        x, rope = torch.tensor([[1.0, 0.0]], requires_grad=True), ropekit.Rope(2)
+        with torch.profiler.profile() as profile:
+            y = rope(x, layout="sd", offset=1)
+        y[0, 0].backward()
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(rope(forward_ad.make_dual(x, x), layout="sd", offset=1)).tangent
+        print(any(event.name == "ropekit::rotate" for event in profile.events()))
+        print(*torch.cat((y, x.grad, tangent)).flatten().tolist())
+    """).splitlines()
+    assert out[0] == "True"
+    assert_near(np.float64(out[1].split()).reshape(3, 2), oracle.rotated([[1, 0]] * 3, [1, -1, 1]))
+
+
+def test_a_program_exported_by_the_first_release_runs():
+    program = torch.export.load(ROOT / "tests/stored/program-0.1.pt2")
+    shifted, constants = program.module()(X.repeat(2, 1), torch.tensor([3, 2**30]))
+    assert_near(shifted, oracle.rotated(X.repeat(2, 1), [3 - 7, 2**30 - 7]))
+    assert constants.shape == (15, 2)
 
 
 def test_inductor_compiles_forward_and_backward_without_a_warning(caplog):

@@ -1,9 +1,10 @@
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
-from ropekit import Rope, rotate
+from ropekit import RMSNorm, Rope, rotate
 from ropekit.axes import Sections
 from ropekit.scaling import Yarn
 from tests import oracle
@@ -161,3 +162,49 @@ def test_dual_tensors_carry_their_tangent():
     with forward_ad.dual_level():
         out = forward_ad.unpack_dual(Rope(4)(forward_ad.make_dual(x, 2 * x), layout="sd", offset=3))
     assert_near(out.tangent, oracle.rotated(2 * x, 3), 1e-11)
+
+
+def test_a_lazy_zero_gradient_is_served():
+    x = randn(3, 4)
+    (grad,) = torch.autograd.grad(Rope(4)(x, layout="sd").abs().sum() + x.pow(3).sum(), x, create_graph=True)
+    grad.sum().backward()
+    assert_near(x.grad, 6 * x, 1e-12)
+
+
+def test_a_lazy_zero_gradient_is_served_by_a_norm_and_by_tables():
+    inputs = x, weight, cos = randn(3, 4), randn(4), randn(3, 2)
+    for call in ({"norm": RMSNorm(weight, 0.1), "cos": cos.detach()}, {"cos": cos}):
+        out = rotate(x, sin=cos.detach(), layout="sd", **call)
+        grads = torch.autograd.grad(
+            out, inputs, torch.ops.aten._efficientzerotensor([3, 4], dtype=x.dtype), allow_unused=True
+        )
+        assert [bool(grad.any()) for grad in grads if grad is not None] == [False, False]
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize(("layout", "shape"), [("sd", (3, 4)), ("bshd", (1, 3, 2, 4)), ("bhsd", (2, 2, 3, 6))])
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorised_jacobian_reaches_tables(pairing, layout, shape, strategy):
+    inputs = randn(*shape), randn(3, 2), randn(1, 3, 2)[0]
+
+    def fn(x, cos, sin):
+        return rotate(x, cos=cos, sin=sin, layout=layout, pairing=pairing)
+
+    torch.testing.assert_close(jacobian(fn, inputs, vectorize=True, strategy=strategy), jacobian(fn, inputs))
+
+
+def test_transforms_check_the_boundaries_of_packed_sequences():
+    x, good, bad = torch.ones(2, 3, 4), torch.tensor([0, 3]), torch.tensor([2, 3])
+
+    def fn(x, boundaries):
+        return Rope(4)(x, layout="sd", cu_seqlens=boundaries)
+
+    assert_near(torch.vmap(fn)(x, torch.stack((good, good))), oracle.rotated(x, range(3)))
+    for run in (
+        lambda: torch.vmap(fn, (0, None))(x, bad),
+        lambda: torch.vmap(fn, (0, 1))(x, torch.stack((good, bad), 1)),
+        lambda: torch.func.grad(lambda x, boundaries: fn(x, boundaries).sum())(x[0], bad),
+        lambda: torch.func.jvp(lambda x: fn(x, bad), (x[0],), (x[0],)),
+    ):
+        with pytest.raises(ValueError, match="must start at 0"):
+            run()

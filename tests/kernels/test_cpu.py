@@ -15,12 +15,13 @@ import torch
 from llvmlite import binding
 
 from ropekit import Rope, rotate
-from ropekit.backends import numpy as numpy_backend
 from ropekit.kernels import cpu
+from ropekit.kernels.cpu.head import Head, Norm
 from tests import oracle
+from tests.cache_cases import CACHE_CASES
 from tests.cases import CASES, DTYPES
 from tests.processes import ROOT, script
-from tests.runners import assert_near, run_numpy
+from tests.runners import assert_near, run_torch
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 LARGE_CALL = """
@@ -31,28 +32,59 @@ LARGE_CALL = """
 """
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_any_split_of_the_tokens_among_threads_keeps_the_promise(case, monkeypatch):
-    monkeypatch.setattr(cpu, "_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr("ropekit.backends.launches.known", {})
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    run_numpy(case)
+def test_any_split_of_the_tokens_among_threads_keeps_the_promise():
+    """In a process of its own, because Numba fixes its pool's size when it starts."""
+    code = """
+    import torch
+    from ropekit.kernels.cpu import threads
+    from tests.cases import CASES
+    from tests.runners import run_numpy
+    from tests.test_norm import weight_gradient
+    threads.BYTES_PER_THREAD, parallel, counts, gradients = 1, threads._parallel(), set(), set()
+    threads._parallel = lambda: lambda job, count: counts.add(count) or parallel(job, count)
+    for count in (2, 3, 5, 7):
+        torch.set_num_threads(count)
+        for case in CASES:
+            run_numpy(case)
+        gradients.add(tuple(weight_gradient().tolist()))
+    print(sorted(counts), len(gradients))
+    """
+    assert script(code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive") == "[2, 3, 5, 7] 1"
+
+
+@pytest.fixture
+def streaming(monkeypatch):
+    """Makes every call a large one. Returns the heads that have been asked for since."""
+    monkeypatch.setattr(cpu, "_STREAM_BYTES", 0)
+    monkeypatch.setattr(cpu.threads, "BYTES_PER_THREAD", 1)
+    heads, tile = [], cpu._tile
+    monkeypatch.setattr(cpu, "_tile", lambda head: heads.append(head) or tile(head))
+    return heads
 
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
 @pytest.mark.parametrize(("dtype", "pairs"), [("float32", 32), ("float32", 20), ("float16", 24), ("float64", 7)])
-def test_writes_past_the_caches_are_right_at_any_alignment(pairing, dtype, pairs, monkeypatch):
-    monkeypatch.setattr(cpu, "_STREAM_BYTES", 0)
-    monkeypatch.setattr("ropekit.backends.launches.known", {})
+def test_writes_past_the_caches_are_right_at_any_alignment(pairing, dtype, pairs, streaming):
     x = np.random.default_rng(0).uniform(-1, 1, (3, 5, 2 * pairs)).astype(dtype)
     for skip in range(0, 64, 8):
         memory = np.zeros(x.nbytes + 128, np.uint8)
         y = np.ndarray(x.shape, dtype, memory, -memory.ctypes.data % 64 + skip)
-        monkeypatch.setattr(numpy_backend, "_empty_like", lambda x, y=y: y)
-        assert Rope(2 * pairs, pairing=pairing)(x, layout="hsd") is y
+        assert Rope(2 * pairs, pairing=pairing)(x, layout="hsd", out=y) is y
         assert_near(y, oracle.rotated(x, range(5), pairing=pairing), 2**-11 + 2e-6 if dtype == "float16" else 2e-6)
         y[...] = 0
         assert not memory.any()
+    assert any(head.streams for head in streaming) == (pairs != 7 or pairing == "adjacent")
+
+
+def test_norms_slices_and_caches_are_right_when_written_past_the_caches(streaming):
+    for case in CASES:
+        if case.name in ("norm bfloat16 half", "last features", "halves per axis bfloat16"):
+            run_torch(case)
+    for case in CACHE_CASES:
+        if case.name.startswith("wide"):
+            case.run_torch(aligned=True)
+    kinds = {(head.norm is not None, head.out_dtype) for head in streaming if head.streams}
+    assert kinds >= {(True, "bfloat16"), (False, "float32"), (True, "float8_e4m3fn"), (False, "bfloat16")}
 
 
 def test_calls_from_several_threads_are_right():
@@ -76,6 +108,31 @@ def test_thread_counts_are_honoured_and_left_as_they_were():
         NUMBA_NUM_THREADS=4,
     )
     assert out.splitlines() == ["3 3 4", "1 1 4", "4 9 4"]
+
+
+def test_a_threaded_call_leaves_the_start_method_of_multiprocessing_open():
+    code = """
+    import multiprocessing
+    large()
+    multiprocessing.set_start_method("spawn")
+    print(multiprocessing.get_start_method())
+    """
+    assert script(LARGE_CALL + code, NUMBA_NUM_THREADS=2) == "spawn"
+
+
+def test_with_numba_switched_off_the_formula_serves():
+    code = """
+    from tests.cache_cases import CACHE_CASES
+    from tests.cases import CASES
+    from tests.runners import run_numpy, run_torch
+    for case in CASES:
+        run_numpy(case)
+    for case in CACHE_CASES:
+        case.run_numpy()
+    run_torch(CASES[0])
+    print("right")
+    """
+    assert script(code, NUMBA_DISABLE_JIT=1) == "right"
 
 
 def test_the_workqueue_layer_which_aborts_on_concurrent_calls_is_not_used():
@@ -157,12 +214,19 @@ def test_processes_that_fill_the_disk_cache_at_once_leave_kernels_that_a_later_o
     assert log.count("data loaded") >= 2
     assert "data saved" not in log
 
+    # Damaged files, as a full disk or a crash leaves them, are compiled and saved again.
+    for i, path in enumerate(sorted([*tmp_path.rglob("tile*.nbi"), *tmp_path.rglob("parallel*.nbc")])):
+        path.write_bytes(path.read_bytes()[: i * 150])
+    log = script(f"{LARGE_CALL}\n    {'; '.join(calls)}", NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1)
+    assert log.count("data saved") >= 2
+
 
 def test_the_kernel_runs_where_no_folder_can_be_written(tmp_path):
     # Files in the place of the folders, since permissions do not stop root.
     package = shutil.copytree(ROOT / "src/ropekit", tmp_path / "ropekit", ignore=shutil.ignore_patterns("__pycache__"))
     home = package / "kernels/cpu/__pycache__"
     home.touch()
+    (package / "kernels/__pycache__").touch()
     out = script(
         f"{LARGE_CALL}\n    large(); print(ropekit.__file__)",
         PYTHONPATH=tmp_path,
@@ -187,21 +251,26 @@ def test_a_processor_without_float16_instructions_rounds_every_value_as_numpy_do
     assert script(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", NUMBA_NUM_THREADS=1) == "right"
 
 
+def halves(dtype, pairs, **options):
+    return Head(dtype, dtype, 2 * pairs, 0, (pairs,), **options)
+
+
 @pytest.mark.parametrize(
-    ("part", "arguments", "on_avx2"),  # one for each 8 pairs, and as many again where there is a streaming path
-    [(cpu.loop, (4,), 16)]
-    + [(cpu.turn, (dtype, "half", 64, True), 16) for dtype in ("float32", "float16", "bfloat16")]
-    + [(cpu.turn, (dtype, "half", 36, False), 4) for dtype in ("float32", "float16", "bfloat16")]
+    ("part", "argument", "on_avx2"),  # one for each 8 pairs; a second is a multiply-subtract
+    [(cpu.loop, 4, 16)]
+    + [(cpu.tile, halves(dtype, 64, streams=True), 8) for dtype in ("float32", "float16", "bfloat16")]
+    + [(cpu.tile, halves(dtype, 36), 4) for dtype in ("float32", "float16", "bfloat16")]
+    + [(cpu.tile, halves("bfloat16", pairs, adjacent=True), pairs // 8) for pairs in (40, 48, 96)]
     + [
-        (cpu.turn, ("bfloat16", "adjacent", 40, False), 5),
-        (cpu.turn, ("bfloat16", "adjacent", 48, True), 12),
-        (cpu.turn, ("bfloat16", "adjacent", 96, False), 12),
+        (cpu.tile, halves("bfloat16", 64, norm=Norm("float32", False, True, False, True)), 64),
+        (cpu.tile, halves("bfloat16", 64, paged=True)._replace(out_dtype="float8_e4m3fn"), 8),
     ],
 )
-def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, arguments, on_avx2):
+def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, argument, on_avx2, monkeypatch):
+    monkeypatch.setattr(cpu.emit.Emitter, "features", lambda self: "+avx2,+f16c")
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    source = numba.cfunc(part.SIGNATURE, error_model="numpy")(part.specialise(*arguments)).inspect_llvm()
+    source = numba.cfunc(part.SIGNATURE, error_model="numpy")(part.specialise(argument)).inspect_llvm()
     source = re.sub(r'"target-(cpu|features)"="[^"]*"|target (triple|datalayout) = .*', "", source)
     for triple, name, multiply_add, least, call in (
         ("x86_64-unknown-linux-gnu", "haswell", r"vfmadd\w+ps.*%ymm", on_avx2, r"call\w*\s+\*?([A-Za-z_]\w*)"),

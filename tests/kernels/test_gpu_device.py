@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from ropekit import Rope, rotate
+from ropekit import KVCache, RMSNorm, Rope, rotate
 from ropekit.scaling import DynamicNTK
 from tests import oracle
+from tests.cache_cases import CACHE_CASES
 from tests.cases import CASES
 from tests.runners import assert_near, needs_gpu, run_torch, use_kernel
+from tests.test_kv_cache import FLOAT8, check_float8_against_pytorch
+from tests.test_norm import NORM_CASES, check_gradients
 
 pytestmark = needs_gpu
 X = [[1.0, 2.0, 3.0, 4.0]]
@@ -23,6 +26,35 @@ def test_without_triton_the_formula_keeps_the_promise_though_tf32_is_allowed(cas
     use_kernel(monkeypatch, None)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     run_torch(case, "cuda")
+
+
+@pytest.mark.parametrize("case", CACHE_CASES, ids=str)
+def test_cache_writes_keep_the_promise(case):
+    case.run_torch("cuda")
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_is_pytorchs_cast_and_saturates(dtype):
+    check_float8_against_pytorch(dtype, "cuda")
+
+
+@pytest.mark.parametrize("case", NORM_CASES, ids=str)
+def test_gradients_reach_inputs_and_weights(case):
+    check_gradients(case, "cuda")
+
+
+def test_a_graph_replays_a_cache_write_with_new_slots_and_skips_one_past_the_end():
+    x, pools = torch.tensor([X, X], device="cuda"), torch.zeros(2, 4, 1, 4, device="cuda")
+    slots, norm = torch.tensor([-1, -1], device="cuda"), RMSNorm(None, 0.0)
+    call = {"layout": "shd", "cache": KVCache(*pools, layout="shd"), "slots": slots, "norm": (None, norm)}
+    Rope(4).rotate_and_cache(x, x, x, **call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # which also fails if the call waits for the device
+        Rope(4).rotate_and_cache(x, x, x, **call)
+    slots.copy_(torch.tensor([4, 2]))
+    graph.replay()
+    assert_near(pools[:, 2], [oracle.rotated(oracle.normalised([[X]], norm)[0, 0], 1), X])
+    assert not pools[:, [0, 1, 3]].any()
 
 
 def test_gradients_are_right():

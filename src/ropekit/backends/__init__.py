@@ -1,17 +1,20 @@
 """One back end for each kind of array, imported when its first array arrives.
 
-Each has `rotate(xs, plan, layout, offset, given, inplace)`, which checks the call and returns the results, and the
-two helpers of `cos_sin`: `unit_rows` and `compact`.
+Each has `run(call)`, which checks a `Call` and returns a tuple of results, and the two helpers of `cos_sin`:
+`unit_rows` and `compact`.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from ..layout import FLOATS, Array, check_coordinates, dtype_name
+from ..call import Call, Sources
+from ..checks import check_coordinates
+from ..layout import FLOATS, Array, dtype_name
 from ..plan import Plan
 
 
@@ -26,30 +29,41 @@ def of(xs: Sequence[Array]) -> Any:
     if not xs:
         raise TypeError("there is no array to rotate: pass one or more as positional arguments")
     x = xs[0]
+    if isinstance(x, np.ndarray):
+        if _is_torch_compiling():
+            from .torch import from_numpy
+
+            return from_numpy
+        return _package.numpy
     if hasattr(x, "is_cuda"):
         return _package.torch
-    if isinstance(x, np.ndarray):
-        return _package.numpy
     if hasattr(x, "aval"):
         return _package.jax
     raise TypeError(f"arrays must be NumPy arrays, PyTorch tensors or JAX arrays, got {type(x).__name__}")
 
 
+def _is_torch_compiling() -> bool:
+    """There, a NumPy array is a tensor underneath, and does not tell its dtype."""
+    torch = sys.modules.get("torch")
+    return bool(torch is not None and torch.compiler.is_dynamo_compiling())
+
+
 def cos_sin(plan: Plan, name: str, places: Array, dtype: Any) -> tuple[Array, Array]:
     """Tables are the rotation of the pair (1, 0), so each back end makes them as it rotates."""
+    assert plan.angles is not None
     if isinstance(places, (int, float, list, tuple, range, np.generic)):
         places = np.asarray(places)
     backend = of((places,))
     shape = tuple(places.shape)
     last: tuple[int, ...] = ()
     if name == "coords":
-        check_coordinates(plan, shape)
+        check_coordinates(plan.angles, shape)
         shape, last = shape[:-1], shape[-1:]
-    tokens, pairs = math.prod(shape), plan.pairs
-    rows = backend.unit_rows(places, tokens, pairs, plan.head_dim, dtype)
-    if dtype_name(rows) not in FLOATS:
+    tokens, pairs = math.prod(shape), plan.angles.pairs
+    rows = backend.unit_rows(places, tokens, pairs, plan.angles.head_dim, dtype)
+    if not (isinstance(rows, np.ndarray) and _is_torch_compiling()) and dtype_name(rows) not in FLOATS:
         raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype_name(rows)}")
-    (out,) = backend.rotate((rows,), plan, "sd", 0, {name: places.reshape((tokens, *last))}, False)
+    (out,) = backend.run(Call((rows,), plan, "sd", 0, Sources(**{name: places.reshape((tokens, *last))})))
     cos, sin = (backend.compact(out[:, first : first + pairs]).reshape((*shape, pairs)) for first in (0, pairs))
     return cos, sin
 

@@ -1,6 +1,5 @@
 """JAX arrays, on the portable formula. It needs neither 64-bit mode nor rules of its own for JAX's transforms."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,49 +7,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..layout import PLACES, TABLES, Array, Given, check_boundaries, check_call, check_offset
-from ..plan import Plan, constants, parse
-from . import portable
+from ..call import PLACES, Call, Sources, converted, present
+from ..checks import check_boundaries, check_call, check_position
+from ..layout import Array
+from ..norm import RMSNorm
+from ..plan import parse
+from . import portable, stages
 
 
-class _JaxArrays:
-    xp: Any = jnp
+class _JaxArrays(portable.Arrays):
+    xp = jnp
 
-    def cast(self, x: Array, dtype: str) -> Array:
-        return x.astype(dtype)
-
-    def arange(self, n: int) -> Array:
-        return jnp.arange(n, dtype="int32")
-
-    def join(self, parts: list[Array]) -> Array:
-        return jnp.concatenate(parts, -1)
-
-    def constants(self, plan: Plan, dtype: str) -> Array:
-        return constants(plan.text).astype(dtype)
-
-    def count_up_to(self, rising: Array, values: Array) -> Array:
-        return jnp.searchsorted(rising, values, side="right")
+    def computed_once(self, table: Array) -> Array:
+        return jax.lax.optimization_barrier(table)
 
 
-def rotate(xs: Sequence[Array], plan: Plan, layout: str, offset: int, given: Given, inplace: bool) -> Sequence[Array]:
-    if inplace:
-        raise ValueError("inplace=True cannot be used on JAX arrays, which are immutable: leave inplace out")
-    for x in xs:
-        if not isinstance(x, jax.Array):
-            raise TypeError(f"arrays must be of one kind, got a JAX array and a {type(x).__name__}")
-    given = {name: _as_array(array) for name, array in given.items()}
-    check_offset(offset)
-    check_call(xs, plan, layout, given)
-    if "cu_seqlens" in given and _on_host(given["cu_seqlens"]):
-        check_boundaries(given["cu_seqlens"].tolist(), xs[0].shape[layout.index("s")])
-    for name in PLACES:
-        if isinstance(given.get(name), np.ndarray) and given[name].dtype.kind == "f":
-            # JAX would round float64 to float32 on the way in, so the fraction travels by itself.
+class _HostArrays(portable.Arrays):
+    xp = np
+
+
+def run(call: Call) -> tuple[Array, ...]:
+    if call.store is not None:
+        raise TypeError("rotate_and_cache cannot be used on JAX arrays, which are immutable: use the call and .at[]")
+    if call.inplace or call.outs is not None:
+        argument = "inplace=True" if call.inplace else "out"
+        raise ValueError(f"{argument} cannot be used on JAX arrays, which are immutable: leave it out")
+    call = converted(call, _as_array)
+    check_position("offset", call.offset)
+    check_call(call)
+    sources = present(call.sources)
+    if "cu_seqlens" in sources and _is_on_host(sources["cu_seqlens"]):
+        check_boundaries(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
+    for name in (*PLACES, "offset"):
+        if isinstance(sources.get(name), np.ndarray):  # JAX would cut 64 bits to 32 on the way in
             with np.errstate(invalid="ignore"):
-                whole, *given["fraction"] = portable.split_fraction(given[name])
-                given[name] = whole.astype(np.int32)
-    out: Sequence[Array] = _rotate(tuple(xs), plan.text, layout, offset, given)
-    return out
+                sources[name] = portable.split(_HostArrays(), sources[name])
+    norms = call.norms or ()
+    options = tuple(norm and (norm.eps, norm.add_one, norm.across_heads) for norm in norms)
+    weights = [norm and norm.weight for norm in norms]
+    results: tuple[Array, ...] = _run(call.plan.text, call.layout, options, call.xs, call.offset, sources, weights)
+    return results
 
 
 def unit_rows(like: Array, rows: int, pairs: int, width: int, dtype: Any) -> Array:
@@ -61,26 +57,35 @@ def compact(x: Array) -> Array:
     return x
 
 
-def _as_array(array: Any) -> Array:
+def _as_array(name: str, array: Any) -> Array:
     if isinstance(array, jax.Array):
         return array
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array))
-    return jnp.asarray(array) if traced else np.asarray(array)
+    if name == "x":
+        raise TypeError(f"arrays must be of one kind, got a JAX array and a {type(array).__name__}")
+    if name == "by" and isinstance(array, int | float | np.integer | np.floating):
+        check_position(name, array)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
+        return jnp.asarray(array)
+    array = np.asarray(array)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _on_host(array: Array) -> bool:
+def _is_on_host(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return True
     return not isinstance(array, jax.core.Tracer) and all(device.platform == "cpu" for device in array.devices())
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _rotate(xs: tuple[Array, ...], text: str, layout: str, offset: Array, given: Given) -> list[Array]:
-    plan, arrays = parse(text), _JaxArrays()
-    given = {name: array if name in TABLES else jax.lax.stop_gradient(array) for name, array in given.items()}
-    if "coords" in given:  # JAX 0.6 gives wrong results when it folds constant coordinates
-        given = jax.lax.optimization_barrier(given)
-    cos, sin, real = portable.tables(arrays, xs[0], plan, layout, offset, given)
-    if plan.head_dim:  # or XLA on accelerators might compute the angles again for every head
-        cos, sin = jax.lax.optimization_barrier((cos, sin))
-    return [portable.turn(arrays, x, plan, layout, cos, sin, real) for x in xs]
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    plan: str, layout: str, options: Any, xs: tuple[Array, ...], offset: Array, sources: dict[str, Any], weights: Any
+) -> tuple[Array, ...]:
+    """The norms arrive as their static `options` and their traced `weights`."""
+    sources = {name: a if name in ("cos", "sin") else jax.lax.stop_gradient(a) for name, a in sources.items()}
+    if "coords" in sources:  # JAX 0.6 gives wrong results when it folds constant coordinates
+        sources = jax.lax.optimization_barrier(sources)
+    norms = tuple(
+        o and RMSNorm(w, o[0], add_one=o[1], across_heads=o[2]) for o, w in zip(options, weights, strict=True)
+    )
+    call, arrays = Call(xs, parse(plan), layout, offset, Sources(**sources), norms=norms or None), _JaxArrays()
+    return stages.run(arrays, call, partial(portable.rotate, arrays))

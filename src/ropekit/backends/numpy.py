@@ -1,56 +1,87 @@
 """NumPy arrays, on the CPU kernel."""
 
-from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from ..layout import Array, Given, check_boundaries, check_call, check_offset
-from ..plan import Plan
-from . import launches
+from ..call import Call, converted, flatten, results_of, written
+from ..checks import check_position
+from ..kernels.spec import describe
+from ..layout import Array
+from ..memory import Region, writer_of
+from ..plan import POSITION_LIMIT
+from . import eager
+
+_NO_END = 2**63 - 1  # NumPy's storage cannot shrink under a view
 
 
-def rotate(xs: Sequence[Array], plan: Plan, layout: str, offset: int, given: Given, inplace: bool) -> Sequence[Array]:
-    check_offset(offset)
-    for x in xs:
-        if not isinstance(x, np.ndarray):
-            raise TypeError(f"arrays must be of one kind, got a NumPy array and a {type(x).__name__}")
-        if inplace and not x.flags.writeable:
-            raise ValueError("inplace=True cannot write a read-only array: pass a copy, or leave inplace out")
-    given = {name: np.asarray(array) for name, array in given.items()}
-    arrays = (*xs, *given.values())
-    ys = xs if inplace else [_empty_like(x) for x in xs]
-
-    key = (plan.text, repr(layout), inplace, *given, *[(a.shape, a.strides, a.dtype) for a in arrays])
-    prepared = launches.known.get(key)
-    if prepared is None:
-        check_call(xs, plan, layout, given)
-        kernel = launches.cpu_launch if all(a.dtype.isnative for a in arrays) else None
-        prepared = launches.prepare(key, kernel, xs, ys, plan, layout, given, attrgetter("strides"))
-    if "cu_seqlens" in given:
-        check_boundaries(given["cu_seqlens"].tolist(), xs[0].shape[layout.index("s")])
-    addresses = [a.ctypes.data for a in arrays]
-    if prepared.guard:
-        prepared.guard.check(addresses)
-
-    if prepared.launch:
-        prepared.launch(offset, addresses + (addresses[: len(xs)] if inplace else [y.ctypes.data for y in ys]))
-        return ys
-    copies = [np.array(x, x.dtype.newbyteorder("="), order="C") for x in xs]
-    given = {name: np.array(a, launches.kernel_dtype(name, a, xs[0]), order="C") for name, a in given.items()}
-    for y, rotated in zip(ys, rotate(copies, plan, layout, offset, given, True), strict=True):
-        y[...] = rotated
-    return ys
+def run(call: Call) -> tuple[Array, ...]:
+    if not all(isinstance(array, np.ndarray) for array in flatten(call)[0]):
+        call = converted(call, _as_array)
+    for array in written(call):
+        if not array.flags.writeable:
+            raise ValueError("{} cannot write a read-only array: {}".format(*writer_of(call)))
+    return _MEMORY.launch(call)
 
 
 def unit_rows(like: Array, rows: int, pairs: int, width: int, dtype: Any) -> Array:
-    return np.broadcast_to((np.arange(width) < pairs).astype(np.float32 if dtype is None else dtype), (rows, width))
+    row = (np.arange(width) < pairs).astype(np.float32 if dtype is None else dtype)
+    return np.broadcast_to(row, (rows, width))
 
 
 def compact(x: Array) -> Array:
     return np.ascontiguousarray(x)
 
 
-def _empty_like(x: Array) -> Array:
-    return np.empty_like(x, order="C" if 0 in x.strides else "K")  # "K" would make a broadcast axis the innermost
+def _as_array(name: str, array: Any) -> Array:
+    if name in ("x", "out", "keys", "values") and not isinstance(array, np.ndarray):
+        raise TypeError(f"arrays must be of one kind, got a NumPy array and a {type(array).__name__}")
+    if name == "by" and isinstance(array, int | float | np.integer | np.floating):
+        check_position(name, array)
+    return np.asarray(array)
+
+
+class _Memory(eager.Memory):
+    xp = np
+
+    def kernel_class(self, call: Call) -> eager.KernelClass | None:
+        return eager.cpu_kernel()
+
+    def launch(self, call: Call, kernel_class: eager.KernelClass | None = None) -> tuple[Array, ...]:
+        arrays, key = flatten(call)
+        words = [call.offset]
+        for array in arrays:
+            key += array.dtype, array.ndim
+            words += array.ctypes.data, _NO_END, *array.shape, *array.strides
+        try:
+            slot = eager.kernel_slot(key)
+        except TypeError:  # an unhashable layout
+            slot = []
+        if kernel_class and not slot:
+            slot.append(kernel_class(describe(call, strides_in_bytes=True)))
+        if slot and -POSITION_LIMIT < call.offset < POSITION_LIMIT:
+            new = () if call.inplace or call.outs else tuple([self.empty_like(x) for x in results_of(call)])
+            for y in new:
+                words += y.ctypes.data, *y.strides
+            if slot[0].run(words, arrays + new, kernel_class is not None):
+                return new or call.outs or results_of(call)
+        assert kernel_class is None, "the gate refused a call that passed its checks"
+        return eager.run_with_checks(self, call)
+
+    def region(self, array: Array) -> Region:
+        return Region(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+    def is_on_host(self, array: Array) -> bool:
+        return True
+
+    def is_plain(self, array: Array) -> bool:
+        return bool(array.dtype.isnative)
+
+    def plain_copy(self, array: Array, dtype: str) -> Array:
+        return np.array(array, dtype, order="C")
+
+    def empty_like(self, x: Array) -> Array:
+        return np.empty_like(x, order="C" if 0 in x.strides else "K")  # "K" would make a broadcast axis the innermost
+
+
+_MEMORY = _Memory()

@@ -1,151 +1,180 @@
-"""The rotation in plain array operations. It serves every device without a kernel, and specifies the kernels.
+"""The rotation in plain array operations. It serves compilers and devices without a kernel, and specifies the kernels.
 
 It needs no float64, no 64-bit integer, no overflow and no matrix product: devices and compilers each lack one of
 these, or round it in silence.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from ..layout import INTEGERS, PLACES, Array, Given, bsh, compute_dtype, dtype_name, given_layout
-from ..plan import COARSE, DIGIT_PLACES, FINE, INVERSE_MAGNITUDE, TAU, Plan
+from ..call import PLACES, Call, present
+from ..layout import INTEGERS, Array, as_bshd, bsh, compute_dtype, dtype_name, in_layout, source_layout
+from ..phases import COARSE, DIGIT_PLACES, FINE, INVERSE_MAGNITUDE, TAU, constants
+from ..plan import Plan
 
 
-class Arrays(Protocol):
-    """What the formula needs of a framework, beyond operators and the functions of `xp` that NumPy names."""
+class Arrays:
+    """What the formula needs of a framework. These methods serve those that follow NumPy."""
 
     xp: Any
+    """The module with the functions that NumPy names."""
 
     def cast(self, x: Array, dtype: str) -> Array:
         """`x` in that dtype, on the device of the rotated arrays."""
+        return x.astype(dtype)
 
-    def arange(self, n: int) -> Array: ...
+    def divisible(self, x: Array) -> Array:
+        """Integers of 32 bits or more, in a dtype that holds them and that the framework can divide."""
+        return x
+
+    def arange(self, n: int) -> Array:
+        return self.xp.arange(n, dtype="int32")
 
     def join(self, parts: list[Array]) -> Array:
         """Along the last axis."""
+        return self.xp.concatenate(parts, -1)
+
+    def cut(self, x: Array, sizes: list[int]) -> list[Array]:
+        """The reverse of `join`."""
+        return [x[..., sum(sizes[:i]) : sum(sizes[: i + 1])] for i in range(len(sizes))]
 
     def constants(self, plan: Plan, dtype: str) -> Array:
-        """`plan.constants`, on the device."""
+        """`phases.constants`, on the device."""
+        return constants(plan.text).astype(dtype)
 
     def count_up_to(self, rising: Array, values: Array) -> Array:
         """For each value, how many elements of `rising` are no greater."""
+        return self.xp.searchsorted(rising, values, side="right")
+
+    def computed_once(self, table: Array) -> Array:
+        """Keeps a compiler from computing the table again for every head."""
+        return table
+
+    def assign(self, target: Array, value: Array) -> Array:
+        target[...] = value
+        return target
 
 
-def rotate(arrays: Arrays, xs: Sequence[Array], plan: Plan, layout: str, offset: Any, given: Given) -> list[Array]:
-    cos, sin, real = tables(arrays, xs[0], plan, layout, offset, given)
-    return [turn(arrays, x, plan, layout, cos, sin, real) for x in xs]
+class Tables(NamedTuple):
+    cos: Array
+    """`(b or 1, s or 1, h or 1, pairs)`, as is `sin`."""
+    sin: Array
+    rotates: Array | None = None
+    """For packed sequences, `(s,)`: which tokens are not padding."""
 
 
-def tables(
-    arrays: Arrays, x: Array, plan: Plan, layout: str, offset: Any, given: Given
-) -> tuple[Array, Array, Array | None]:
-    """cos and sin as `(b or 1, s or 1, h or 1, pairs)`, and for packed sequences which tokens are not padding."""
-    dtype = compute_dtype(x)
-    if not plan.head_dim:
-        cos, sin = (_spread(arrays.cast(given[name], dtype), name) for name in ("cos", "sin"))
-        return cos, sin if plan.sign > 0 else -sin, None
-    whole, fraction, offset, real = _positions(arrays, bsh(layout, x.shape, 1)[1], offset, given)
-    digits = [arrays.cast(digit, dtype) for digit in (*_digits(whole, offset), *fraction)]
-    if "coords" in given:
-        digits = [digit[..., list(plan.axes)] for digit in digits]
-    constants = arrays.constants(plan, dtype)
-    exact = sum(digit * constants[COARSE + j] for j, digit in enumerate(digits[: len(DIGIT_PLACES)]))
-    small = sum(digit * constants[FINE + j] for j, digit in enumerate(digits))
+class Split(NamedTuple):
+    """Positions as `high * 65536 + low + fraction`, whose parts each fit 32 bits. `Sources` may hold this form."""
+
+    high: Array
+    low: Array
+    fraction: tuple[Array, ...] = ()
+    """The two base-256 digits after the point, and what they leave."""
+
+
+def rotate(arrays: Arrays, call: Call) -> tuple[Array, ...]:
+    """For a call without norms or targets, which `stages` adds."""
+    tables = make_tables(arrays, call)
+    return tuple([apply_tables(arrays, x, call.plan, call.layout, tables) for x in call.xs])
+
+
+def make_tables(arrays: Arrays, call: Call) -> Tables:
+    plan, sources, dtype = call.plan, call.sources, compute_dtype(call.xs[0])
+    if plan.angles is None:
+        cos, sin = [_spread(arrays.cast(table, dtype), "cos") for table in (sources.cos, sources.sin)]
+        return Tables(cos, sin if plan.sign > 0 else -sin)
+    places, offset, rotates = _positions(arrays, call)
+    low = places.low + offset.low
+    high = places.high + offset.high + low // 65536
+    digits = [low % 256, low // 256 % 256, high % 256, high // 256, *places.fraction]  # the fourth is signed
+    digits = [arrays.cast(digit, dtype) for digit in digits]
+    if sources.coords is not None:
+        digits = [digit[..., list(plan.angles.axes)] for digit in digits]
+    rows = arrays.constants(plan, dtype)[:, None, None]
+    exact = sum([digit * rows[COARSE + j] for j, digit in enumerate(digits[: len(DIGIT_PLACES)])])
+    small = sum([digit * rows[FINE + j] for j, digit in enumerate(digits)])
     # Whole half turns come off exactly, as a sign. The smaller angle that is left rounds less.
     halves = arrays.xp.round(2 * exact)
-    angle = (constants[TAU] * (exact - halves / 2 + small))[:, :, None]
+    angle = (rows[TAU] * (exact - halves / 2 + small))[:, :, None]
     sign = 1 - 2 * abs(halves - 2 * arrays.xp.round(halves / 2))
     # A division, because XLA on CPU would repeat any cheaper last step, with the sine before it, for every head.
-    divisor = (sign * constants[INVERSE_MAGNITUDE])[:, :, None]
-    return arrays.xp.cos(angle) / divisor, arrays.xp.sin(angle) / divisor, real
+    divisor = (sign * rows[INVERSE_MAGNITUDE])[:, :, None]
+    cos, sin = arrays.xp.cos(angle) / divisor, arrays.xp.sin(angle) / divisor
+    return Tables(arrays.computed_once(cos), arrays.computed_once(sin), rotates)
 
 
-def turn(arrays: Arrays, x: Array, plan: Plan, layout: str, cos: Array, sin: Array, real: Array | None) -> Array:
-    """Rotates `x` by the result of `tables`."""
-    xp, dtype = arrays.xp, dtype_name(x)
-    pairs = cos.shape[-1]
-    cos, sin = align(cos, layout), align(sin, layout)
-    a, b = (arrays.cast(part, compute_dtype(x)) for part in split_pairs(x, plan, pairs))
-    parts = [arrays.cast(a * cos - b * sin, dtype), arrays.cast(a * sin + b * cos, dtype)]
+def apply_tables(arrays: Arrays, x: Array, plan: Plan, layout: str, tables: Tables, dtype: str | None = None) -> Array:
+    """`x` rotated, and rounded to `dtype` or its own."""
+    pairs, dtype = tables.cos.shape[-1], dtype or dtype_name(x)
+    blocks = list(plan.blocks(pairs)) or [0]
+    cos, sin = [arrays.cut(in_layout(table, layout), blocks) for table in (tables.cos, tables.sin)]
+    before, *members, after = cut_head(arrays, x, plan, pairs)
+    parts = [arrays.cast(before, dtype)] if plan.start else []
+    for i in range(len(blocks)):
+        a, b = [arrays.cast(member, compute_dtype(x)) for member in members[2 * i : 2 * i + 2]]
+        both = [arrays.cast(a * cos[i] - b * sin[i], dtype), arrays.cast(a * sin[i] + b * cos[i], dtype)]
+        parts += [arrays.xp.stack(both, -1).reshape((*x.shape[:-1], 2 * pairs))] if plan.pairing == "adjacent" else both
+    out = arrays.join([*parts, arrays.cast(after, dtype)] if after.shape[-1] else parts)
+    if tables.rotates is None:
+        return out
+    return arrays.xp.where(in_layout(tables.rotates[None, :, None, None], layout), out, arrays.cast(x, dtype))
+
+
+def cut_head(arrays: Arrays, x: Array, plan: Plan, pairs: int) -> list[Array]:
+    """Views of the features before the pairs, of each block's first and second members, and of the features after."""
+    rest = x.shape[-1] - plan.start - 2 * pairs
     if plan.pairing == "adjacent":
-        parts = [xp.stack(parts, -1).reshape((*x.shape[:-1], 2 * pairs))]
-    end = plan.start + 2 * pairs
-    before = [x[..., : plan.start]] if plan.start else []
-    after = [x[..., end:]] if end < x.shape[-1] else []
-    out = arrays.join([*before, *parts, *after])
-    return out if real is None else xp.where(align(real[None, :, None, None], layout), out, x)
+        before, both, after = arrays.cut(x, [plan.start, 2 * pairs, rest])
+        return [before, both[..., 0::2], both[..., 1::2], after]
+    return arrays.cut(x, [plan.start, *[n for n in plan.blocks(pairs) or (0,) for _ in range(2)], rest])
 
 
-def split_pairs(x: Array, plan: Plan, pairs: int) -> tuple[Array, Array]:
-    """Views of every pair's first and second feature."""
-    start, end = plan.start, plan.start + 2 * pairs
-    if plan.pairing == "adjacent":
-        return x[..., start:end:2], x[..., start + 1 : end : 2]
-    return x[..., start : start + pairs], x[..., start + pairs : end]
-
-
-def split_fraction(places: Array) -> list[Array]:
-    """The nearest integer, the two base-256 digits after the point, and what they leave. Every step is exact."""
-    parts = []
-    for _ in range(2):
-        parts.append(places.round())
-        places = (places - parts[-1]) * 256
-    return [*parts, places.round(), places - places.round()]
-
-
-def align(table: Array, layout: str) -> Array:
-    """A view of a `(b, s, h, d)` array in `layout`. Axes that the layout lacks have size 1."""
-    table = table[tuple(slice(None) if letter in layout else 0 for letter in "bsh")]
-    letters = [letter for letter in "bshd" if letter in layout]
-    return _permute(table, [letters.index(letter) for letter in layout])
-
-
-def as_bshd(x: Array, layout: str) -> Array:
-    """The reverse of `align`."""
-    x = _permute(x, [layout.index(letter) for letter in "bshd" if letter in layout])
-    return x[tuple(slice(None) if letter in layout else None for letter in "bsh")]
-
-
-def _permute(x: Array, order: list[int]) -> Array:
-    if order == sorted(order):
-        return x
-    return x.permute(order) if hasattr(x, "permute") else x.transpose(order)
+def split(arrays: Arrays, places: Any) -> Split:
+    """Every step is exact, and precedes any cast or move: a device may lack the dtype that the positions have."""
+    if isinstance(places, Split):
+        return places
+    if isinstance(places, int) or not hasattr(places, "shape"):  # a number, which may be symbolic
+        return Split(places // 65536, places % 65536)
+    fraction = []
+    if dtype_name(places) in INTEGERS:
+        wide = dtype_name(places) in ("int64", "uint64", "uint32")
+        whole = arrays.divisible(places) if wide else arrays.cast(places, "int32")
+        high = whole // 65536
+    else:
+        whole = places.round()
+        high, rest = arrays.xp.floor(whole / 65536), (places - whole) * 256
+        finer = (rest - rest.round()) * 256
+        fraction = [rest.round(), finer.round(), finer - finer.round()]
+    return Split(arrays.cast(high, "int32"), arrays.cast(whole - high * 65536, "int32"), tuple(fraction))
 
 
 def _spread(array: Array, name: str) -> Array:
-    return as_bshd(array, given_layout(name, array.ndim))
+    return as_bshd(array, source_layout(name, array.ndim))
 
 
-def _positions(
-    arrays: Arrays, length: int, offset: Any, given: Given
-) -> tuple[Array, list[Array], Array, Array | None]:
-    """Whole positions, their fractions' digits and offsets, all broadcasting to `(b, s, coordinates)`; real tokens."""
-    if "offset" in given:
-        offset = arrays.cast(given["offset"], "int32").reshape((-1, 1, 1))
-    names = [name for name in PLACES if name in given]
-    if names:
-        parts = [given[names[0]], *given.get("fraction", ())]  # a back end may have split them already
-        if dtype_name(parts[0]) not in INTEGERS:
-            # Before any cast or move, so that float64 positions stay exact on a device without float64.
-            parts = split_fraction(parts[0])
-        whole, *fraction = (_spread(part, names[0]) for part in parts)
-        return arrays.cast(whole, "int32"), fraction, offset, None
-    whole, real = arrays.arange(length), None
-    if "cu_seqlens" in given:
-        boundaries = arrays.cast(given["cu_seqlens"], "int32")
-        real = whole < boundaries[-1]
+def _positions(arrays: Arrays, call: Call) -> tuple[Split, Split, Array | None]:
+    """The positions and the offsets, which broadcast to `(b, s, coordinates)`, and `Tables.rotates`."""
+    sources = present(call.sources)
+    offset = split(arrays, call.offset)
+    if "offset" in sources:  # a shard of a DTensor may have both kinds
+        each = split(arrays, sources["offset"])
+        offset = Split(each.high.reshape((-1, 1, 1)) + offset.high, each.low.reshape((-1, 1, 1)) + offset.low)
+    for name in PLACES:
+        if name in sources:
+            high, low, fraction = split(arrays, sources[name])
+            return (
+                Split(_spread(high, name), _spread(low, name), tuple([_spread(f, name) for f in fraction])),
+                offset,
+                None,
+            )
+    index, rotates = arrays.arange(bsh(call.layout, call.xs[0].shape, 1)[1]), None
+    if "cu_seqlens" in sources:
+        boundaries = arrays.cast(sources["cu_seqlens"], "int32")
+        rotates = index < boundaries[-1]
         if boundaries.shape[0] > 1:
-            sequence = arrays.xp.where(real, arrays.count_up_to(boundaries[1:], whole), 0)
-            whole = whole - boundaries[sequence]
-            if "offset" in given and offset.shape[0] > 1:
-                offset = offset[sequence].reshape((1, -1, 1))
+            sequence = arrays.xp.where(rotates, arrays.count_up_to(boundaries[1:], index), 0)
+            index = index - boundaries[sequence]
+            if "offset" in sources and offset.low.shape[0] > 1:
+                offset = Split(offset.high[sequence].reshape((1, -1, 1)), offset.low[sequence].reshape((1, -1, 1)))
         else:
-            offset = 0
-    return whole[None, :, None], [], offset, real
-
-
-def _digits(whole: Array, offset: Any) -> tuple[Array, ...]:
-    """The four base-256 digits of `whole + offset`, lowest first. The top one is signed."""
-    low = whole % 65536 + offset % 65536  # added in halves, since the sum might not fit int32
-    high = whole // 65536 + offset // 65536 + low // 65536
-    return low % 256, low // 256 % 256, high % 256, high // 256
+            offset = Split(0, 0)
+    return Split(0, index[None, :, None]), offset, rotates

@@ -1,150 +1,125 @@
-"""Runs a kernel on the memory of plain tensors. For a few tokens, this module's own speed is the call's speed."""
+"""Runs a kernel on the memory of plain tensors. For a few tokens, the speed of `launch` is the speed of the call."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like, is_grad_enabled
+from torch import Tensor, empty_like
 from torch.autograd.graph import increment_version
 
-from ...kernels import Call
-from ...layout import Given, check_boundaries, check_call, check_offset
-from ...plan import POSITION_LIMIT, Plan
-from .. import launches
+from ...call import Call, flatten, named_arrays, results_of, written
+from ...checks import check_call
+from ...kernels.spec import describe
+from ...memory import Region, writer_of
+from ...plan import POSITION_LIMIT
+from .. import eager
+from ..eager import kernel_slot
 from . import formula
+from .tensors import check_kinds, has_memory
 
-PLAIN = (Tensor, torch.nn.Parameter)
 
-
-def rotate(
-    xs: Sequence[Tensor], plan: Plan, layout: str, offset: int, given: Given, inplace: bool
-) -> Sequence[Tensor] | None:
-    """None unless every array is a plain tensor that needs no gradient."""
-    tensors = (*xs, *given.values()) if given else xs
-    key: Any = (plan.text, layout, inplace, *given) if given else (plan.text, layout, inplace)
-    addresses = []
+def launch(
+    call: Call, tensors: tuple[Tensor, ...], key: tuple[Any, ...], kernel_class: eager.KernelClass | None = None
+) -> tuple[Tensor, ...]:
+    """`tensors` and `key` are the result of `flatten`. `kernel_class` is as in `eager.Memory.launch`."""
+    xs, _, _, offset, _, inplace, outs, _, store, _ = call
+    words = [offset]
     try:
         for t in tensors:
-            if type(t) not in PLAIN or (t.requires_grad and is_grad_enabled()):
-                return None
-            key += t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()
-            addresses.append(t.data_ptr())
-        prepared = launches.known.get(key)
+            shape, storage = t.shape, t.untyped_storage()
+            key += t.dtype, t.is_cpu or t.device, t.is_neg(), len(shape)
+            words += t.data_ptr(), storage.data_ptr() + storage.nbytes()
+            words += shape
+            words += t.stride()
+        slot = kernel_slot(key)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
-        return None
-    launch, guard, reaches = prepared or _prepare(key, xs, plan, layout, given, inplace)
+        slot = []
+    if kernel_class and not slot:
+        slot.append(kernel_class(describe(call, strides_in_bytes=False)))
 
-    if not -POSITION_LIMIT < offset < POSITION_LIMIT:
-        check_offset(offset)
-    for t, address, reach in zip(tensors, addresses, reaches):  # noqa: B905 (a keyword would double the cost)
+    if slot and -POSITION_LIMIT < offset < POSITION_LIMIT:
+        new: tuple[Tensor, ...] = ()
+        if not (inplace or outs):
+            for x in xs[:1] if store else xs:  # a comprehension would cost a call before Python 3.12
+                y = empty_like(x)
+                new += (y,)
+                words.append(y.data_ptr())
+                words += y.stride()
+        if new and not store:
+            if slot[0].run(words, tensors + new, kernel_class is not None):
+                return new
+        else:
+            targets = written(call)
+            _check_writable(call, targets)
+            if slot[0].run(words, tensors + new, kernel_class is not None):
+                increment_version(targets)  # or gradients of other operations that saved them would be wrong
+                return new or outs or results_of(call)
+    assert kernel_class is None, "the gate refused a call that passed its checks"
+    return _run_with_checks(call)
+
+
+def _run_with_checks(call: Call) -> tuple[Tensor, ...]:
+    check_kinds(call)
+    memory, tensors = _Memory(call.xs[0].device), [t for _, t in named_arrays(call)]
+    if call.xs[0].is_meta:
+        check_call(call)
+        return call.outs or tuple([x if call.inplace else empty_like(x) for x in results_of(call)])
+    if not all(has_memory(t) for t in tensors):
+        check_call(call)
+        return formula.run(call)
+    for t in tensors:
         storage = t.untyped_storage()
-        if reach and address + reach > storage.data_ptr() + storage.nbytes():
+        if memory.region(t).bounds()[1] > storage.data_ptr() + storage.nbytes():
             raise ValueError(f"a tensor of shape {tuple(t.shape)} has lost its memory: its storage was freed or shrunk")
-    if "cu_seqlens" in given and given["cu_seqlens"].is_cpu:
-        check_boundaries(given["cu_seqlens"].tolist(), xs[0].shape[layout.index("s")])
-    if guard:
-        guard.check(addresses)
-        for x in xs:
-            if x.is_inference() and not torch.is_inference_mode_enabled():
-                raise ValueError("inplace=True cannot write an inference tensor outside inference mode: pass a clone")
-    if launch is None:
-        return _rotate_copies(xs, plan, layout, offset, given, inplace)
-
-    ys: tuple[Tensor, ...] = ()
-    if inplace:
-        ys = tuple(xs)
-        addresses += addresses[: len(xs)]
-        increment_version(xs)  # or gradients of other operations that saved them would go wrong in silence
-    else:
-        for x in xs:  # a comprehension would cost a call before Python 3.12
-            ys += (y := empty_like(x),)
-            addresses.append(y.data_ptr())
-    launch(offset, addresses, tensors, ys)
-    return ys
+    _check_writable(call, written(call))
+    return eager.run_with_checks(memory, call)
 
 
-def rotate_plain(
-    xs: Sequence[Tensor], plan: Plan, layout: str, offset: int, given: Given, inplace: bool
-) -> Sequence[Tensor]:
-    """`rotate`, for callers that have ruled out subclasses and gradients."""
-    out = rotate(xs, plan, layout, offset, given, inplace)
-    if out is None:
-        check_tensors(xs, plan, layout, given)
-        raise TypeError(f"arrays must be plain tensors, got {[type(x).__name__ for x in xs]}")
-    return out
+def _check_writable(call: Call, targets: tuple[Tensor, ...]) -> None:
+    if not torch.is_inference_mode_enabled():
+        for t in targets:
+            if t.is_inference():
+                raise ValueError(f"{writer_of(call)[0]} cannot write an inference tensor outside inference mode")
 
 
-def check_tensors(xs: Sequence[Tensor], plan: Plan, layout: str, given: Given) -> None:
-    for t in (*xs, *given.values()):
-        if t.layout != torch.strided or t.is_nested:
-            raise TypeError(
-                "tensors must be dense, not sparse or nested; for sequences of many lengths, see cu_seqlens"
-            )
-    device = xs[0].device
-    for x in xs:
-        if x.device != device:
-            raise ValueError(f"arrays must be on one device, got {device} and {x.device}")
-    for name, array in given.items():
-        if array.device != device and array.device.type != "cpu":
-            raise ValueError(f"{name} must be on the arrays' device ({device}) or the CPU, got {array.device}")
-    check_call(xs, plan, layout, given)
-
-
-def _prepare(
-    key: Hashable, xs: Sequence[Tensor], plan: Plan, layout: str, given: Given, inplace: bool
-) -> launches.Prepared:
-    check_tensors(xs, plan, layout, given)
-    device = xs[0].device
-    ready = all(t.device == device and not t.is_neg() for t in (*xs, *given.values()))
-    ys = xs if inplace else [empty_like(x, device="meta") for x in xs]
-    return launches.prepare(key, _kernel(device) if ready else None, xs, ys, plan, layout, given, _byte_strides)
-
-
-def _byte_strides(t: Tensor) -> list[int]:
-    return [stride * t.itemsize for stride in t.stride()]
-
-
-@cache
-def _kernel(device: torch.device) -> Callable[[Call], Any] | None:
+def kernel_for(call: Call) -> eager.KernelClass | None:
+    """None where the formula must serve."""
+    device = call.xs[0].device
     if device.type == "cpu":
-        return launches.cpu_launch
-    # ROCm's devices are "cuda" too. Triton has no target below NVIDIA's Volta.
-    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7:
-        from .cuda import Launch
+        return eager.cpu_kernel()
+    if device.type == "cuda" and _has_triton() and eager.can_compile():  # ROCm's devices are "cuda" too
+        from . import cuda
 
-        return partial(Launch, device)
+        return cuda.kernel_for(call)
     return None
 
 
-def _rotate_copies(
-    xs: Sequence[Tensor], plan: Plan, layout: str, offset: int, given: Given, inplace: bool
-) -> Sequence[Tensor]:
-    """For a device without a kernel, and for tensors that a kernel cannot read as they are."""
-    device = xs[0].device
-    out: Sequence[Tensor]
-    if _kernel(device) is None:
-        out = formula.rotate(xs, plan, layout, offset, given)
-    else:
-        given = {
-            name: _packed(t.to(device, getattr(torch, launches.kernel_dtype(name, t, xs[0]))))
-            for name, t in given.items()
-        }
-        if all(_is_packed(x) and _is_packed(empty_like(x, device="meta")) for x in xs):
-            return rotate_plain(xs, plan, layout, offset, given, inplace)
-        out = rotate_plain(
-            [x.clone(memory_format=torch.contiguous_format) for x in xs], plan, layout, offset, given, True
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+class _Memory(formula.TorchArrays, eager.Memory):
+    def kernel_class(self, call: Call) -> eager.KernelClass | None:
+        return kernel_for(call)
+
+    def launch(self, call: Call, kernel_class: eager.KernelClass | None = None) -> tuple[Tensor, ...]:
+        return launch(call, *flatten(call), kernel_class)
+
+    def region(self, array: Tensor) -> Region:
+        return Region(
+            array.data_ptr(), tuple(array.shape), tuple([s * array.itemsize for s in array.stride()]), array.itemsize
         )
-    if inplace:
-        return [x.copy_(y) for x, y in zip(xs, out, strict=True)]
-    return [formula.in_order_of(x, y) for x, y in zip(xs, out, strict=True)]
 
+    def is_on_host(self, array: Tensor) -> bool:
+        return array.is_cpu
 
-def _is_packed(t: Tensor) -> bool:
-    """Whether its values lie side by side along the last axis."""
-    return not t.is_neg() and (t.ndim == 0 or t.stride(-1) == 1)
+    def is_plain(self, array: Tensor) -> bool:
+        return array.device == self.device and not array.is_neg()
 
+    def plain_copy(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(self.device, getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
 
-def _packed(t: Tensor) -> Tensor:
-    return t if _is_packed(t) else t.clone(memory_format=torch.contiguous_format)
+    def empty_like(self, x: Tensor) -> Tensor:
+        return empty_like(x)

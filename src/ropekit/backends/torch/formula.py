@@ -1,17 +1,22 @@
 """The portable formula on PyTorch's own operations."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ...layout import Given, check_offset
-from ...plan import Plan, constants
-from .. import portable
+from ...call import Call
+from ...checks import check_boundaries
+from ...phases import constants
+from ...plan import Plan
+from .. import portable, stages
+from . import internals
+from .tensors import check_number
 
 
-class TorchArrays:
+class TorchArrays(portable.Arrays):
     xp: Any = torch
 
     def __init__(self, device: torch.device) -> None:
@@ -20,28 +25,53 @@ class TorchArrays:
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype)).to(self.device)
 
+    def divisible(self, x: Tensor) -> Tensor:
+        return x.to(torch.int64)
+
     def arange(self, n: int) -> Tensor:
         return torch.arange(n, dtype=torch.int32, device=self.device)
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, -1)
 
+    def cut(self, x: Tensor, sizes: list[int]) -> list[Tensor]:
+        # The gradient of a split is one concatenation, where each slice would have its own padded copy.
+        return list(x.split(sizes, -1))
+
     def constants(self, plan: Plan, dtype: str) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():  # which cannot trace the exact arithmetic
+        if is_dynamo_compiling():  # which cannot trace the exact arithmetic
             return self.cast(torch.ops.ropekit.constants(plan.text), dtype)
         return self.cast(torch.tensor(constants(plan.text), device="cpu"), dtype)
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), values, right=True)
 
-
-def rotate(xs: Sequence[Tensor], plan: Plan, layout: str, offset: Any, given: Given) -> list[Tensor]:
-    if type(offset) is int:
-        check_offset(offset)
-    return portable.rotate(TorchArrays(xs[0].device), xs, plan, layout, offset, given)
+    def assign(self, target: Tensor, value: Tensor) -> Tensor:
+        return target.copy_(value)
 
 
-def in_order_of(x: Tensor, result: Tensor) -> Tensor:
-    """`result`, in the memory order of `x`."""
-    out = torch.empty_like(x)
-    return result if out.stride() == result.stride() else out.copy_(result)
+def run(call: Call) -> tuple[Tensor, ...]:
+    check_number("offset", call.offset)
+    boundaries = call.sources.cu_seqlens
+    if boundaries is not None and boundaries.is_cpu and not internals.is_recorded():
+        _CheckBoundaries.apply(boundaries, call.xs[0].shape[call.layout.index("s")])
+    arrays = TorchArrays(call.xs[0].device)
+    return stages.run(arrays, call, partial(portable.rotate, arrays))
+
+
+class _CheckBoundaries(torch.autograd.Function):
+    """Under `torch.func`, only a function of this kind gets to see a tensor's values."""
+
+    @staticmethod
+    def forward(boundaries: Tensor, length: int) -> None:
+        check_boundaries(boundaries.tolist(), length)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: None) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int, None], boundaries: Tensor, length: int) -> tuple[None, None]:
+        for row in boundaries.unbind(dims[0]):
+            _CheckBoundaries.apply(row, length)
+        return None, None

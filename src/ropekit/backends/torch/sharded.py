@@ -7,43 +7,72 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ...layout import PLACES, TABLES, Given, check_boundaries, check_call, given_layout
-from ...plan import Plan
+from ...call import PLACES, Call, Sources, changed, present
+from ...checks import check_boundaries, check_call
+from ...layout import source_layout
+from ...norm import RMSNorm
 
-Rotate = Callable[[Sequence[Tensor], Plan, str, Any, Given, bool], Sequence[Tensor]]
 
-
-def rotate(
-    rotate_local: Rotate, xs: Sequence[Any], plan: Plan, layout: str, offset: Any, given: Given, inplace: bool
-) -> Sequence[Tensor]:
-    if not all(isinstance(x, DTensor) for x in xs):
+def run(call: Call, run_local: Callable[[Call], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    xs, layout = call.xs, call.layout
+    if call.store is not None:
+        raise TypeError("rotate_and_cache takes plain tensors: pass each rank's own heads, from to_local()")
+    if not all([isinstance(x, DTensor) for x in (*xs, *(call.outs or ()))]):
         raise TypeError("arrays must all be DTensors where any argument is one, got a plain tensor among them")
-    check_call(xs, plan, layout, given)
-    if "cu_seqlens" in given:
-        boundaries = given["cu_seqlens"]
-        boundaries = boundaries.full_tensor() if isinstance(boundaries, DTensor) else boundaries
+    check_call(call)
+    sources = present(call.sources)
+    if "cu_seqlens" in sources:
+        boundaries = sources["cu_seqlens"]
+        sources["cu_seqlens"] = boundaries = boundaries.full_tensor() if isinstance(boundaries, DTensor) else boundaries
         if boundaries.is_cpu and not torch.compiler.is_compiling():
             check_boundaries(boundaries.tolist(), xs[0].shape[layout.index("s")])
-        given = {**given, "cu_seqlens": boundaries}
     cuts = [_cuts(x, layout) for x in xs]
-    if all(x.device_mesh == xs[0].device_mesh and x.placements == xs[0].placements for x in xs):
-        groups = [(xs, cuts[0])]
-    else:
-        groups = [((x,), cut) for x, cut in zip(xs, cuts, strict=True)]
+    norms = [_local_norm(xs[i], cuts[i], norm) for i, norm in enumerate(call.norms or ())]
+    if not all([_is_cut_alike(xs[i], out) for i, out in enumerate(call.outs or ())]):
+        raise ValueError("out must have its input's device mesh and placements")
+    together = all([_is_cut_alike(xs[0], x) for x in xs])
 
-    out: list[Tensor] = []
-    for group, cut in groups:
-        first = group[0]
-        # The gradient of a sum's term is the whole gradient.
-        grads = [Replicate() if p.is_partial() else p for p in first.placements]
-        local = [x.to_local(grad_placements=grads) for x in group]
-        ys = rotate_local(local, plan, layout, *_localise(first, cut, layout, plan, offset, given), inplace)
-        if inplace:
-            torch.autograd.graph.increment_version(group)
-        for x, y in zip(group, ys, strict=True):
+    results: list[Tensor] = []
+    for group in [list(range(len(xs)))] if together else [[i] for i in range(len(xs))]:
+        first = xs[group[0]]
+        grads = [Replicate() if p.is_partial() else p for p in first.placements]  # a sum's terms get its gradient
+        offset, local_sources = _localise(first, cuts[group[0]], call, sources)
+        local = changed(
+            call,
+            xs=tuple([xs[i].to_local(grad_placements=grads) for i in group]),
+            offset=offset,
+            sources=Sources(**local_sources),
+            outs=None if call.outs is None else tuple([call.outs[i].to_local() for i in group]),
+            norms=tuple([norms[i] for i in group]) if any([norms and norms[i] is not None for i in group]) else None,
+        )
+        for n, y in enumerate(run_local(local)):
+            x = xs[group[n]]
             shape = {"shape": x.shape, "stride": _dense_strides(x)}
-            out.append(x if inplace else DTensor.from_local(y, x.device_mesh, x.placements, run_check=False, **shape))
-    return out
+            results.append(DTensor.from_local(y, x.device_mesh, x.placements, run_check=False, **shape))
+    targets = xs if call.inplace else call.outs
+    if targets is None:
+        return tuple(results)
+    torch.autograd.graph.increment_version(targets)
+    return targets
+
+
+def _is_cut_alike(x: DTensor, other: DTensor) -> bool:
+    return x.device_mesh == other.device_mesh and x.placements == other.placements
+
+
+def _local_norm(x: DTensor, cuts: list[str], norm: RMSNorm | None) -> RMSNorm | None:
+    if norm is None:
+        return None
+    if "+" in cuts:
+        raise ValueError("norm cannot be used on a Partial DTensor, since it is not linear: redistribute it first")
+    if norm.across_heads and "h" in cuts:
+        raise ValueError(
+            "across_heads cannot be used on a DTensor that is sharded over heads, since the mean needs every rank's "
+            "heads: normalise it with PyTorch first, and leave norm out"
+        )
+    if norm.weight is None:
+        return norm
+    return norm._with_weight(_shard_like(x, cuts, norm.weight, "hd"[-norm.weight.ndim :]))
 
 
 def _dense_strides(x: DTensor) -> tuple[int, ...]:
@@ -68,17 +97,17 @@ def _cuts(x: DTensor, layout: str) -> list[str]:
     return cuts
 
 
-def _localise(x: DTensor, cuts: list[str], layout: str, plan: Plan, offset: Any, given: Given) -> tuple[Any, Given]:
-    """The offset and the given arrays for this rank's shard. A plain tensor among them is the whole, global one."""
-    packed = "cu_seqlens" in given
+def _localise(x: DTensor, cuts: list[str], call: Call, sources: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The offset and the sources for this rank's shard. A plain tensor among them is the whole, global one."""
+    layout, offset, packed = call.layout, call.offset, "cu_seqlens" in sources
     local = {}
-    for name, array in given.items():
-        if name in (*PLACES, *TABLES):
-            axes = given_layout(name, array.ndim).replace("h", "c" if name == "coords" else "h")
+    for name, array in sources.items():
+        if name in (*PLACES, "cos", "sin"):
+            axes = source_layout(name, array.ndim).replace("h", "c" if name == "coords" else "h")
         else:
             axes = "" if packed else "b" * array.ndim
         local[name] = _shard_like(x, cuts, array, axes)
-    if "s" not in cuts or not plan.head_dim or any(name in given for name in PLACES):
+    if "s" not in cuts or call.plan.angles is None or any(name in sources for name in PLACES):
         return offset, local
 
     # Not `get_local_rank`, which PyTorch 2.6 cannot compile. A rank outside the mesh has no coordinate, and no tokens.
@@ -99,10 +128,10 @@ def _localise(x: DTensor, cuts: list[str], layout: str, plan: Plan, offset: Any,
 
 
 def _shard_like(x: DTensor, cuts: list[str], array: Tensor, axes: str) -> Tensor:
-    """This rank's part of a given array, whose axes have the letters `axes`."""
+    """This rank's part of a source or a weight, whose axes have the letters `axes`."""
     dims = {letter: dim for dim, letter in enumerate(axes) if array.shape[dim] != 1}
     placements: list[Placement] = [Shard(dims[cut]) if cut in dims else Replicate() for cut in cuts]
-    # A table that all ranks of a mesh axis use gets a term of its gradient from each.
+    # A table or weight that all ranks of a mesh axis use gets a term of its gradient from each.
     grads = [
         Partial(x.placements[axis].reduce_op if cut == "+" else "sum") if cut and cut not in dims else placements[axis]  # type: ignore[attr-defined]
         for axis, cut in enumerate(cuts)

@@ -5,16 +5,19 @@
 
 import math
 
-from . import job as j
+from ...layout import FLOATS, ITEMSIZE
+from .. import job as j
+from . import words as w
 from .emit import F32, F64, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step
-from .sources import element
+from .floats import as_real, storage_type, widen
+from .sources import each_dtype, element
 
 
 @step(literals=1)
 def whole_angles(e: Emitter, real: int, job: Value, row: Value, position: Value) -> None:
     """For one integer position."""
-    turns, magnitude, to_sin = e.word(job, j.TURNS), _magnitude(e, job), _to_sin(e, job)
-    with e.loop(I64(0), e.word(job, j.PAIRS), WIDTH) as i:
+    turns, magnitude, to_sin = e.word(job, w.TURNS), _magnitude(e, job), _to_sin(e, job)
+    with e.loop(I64(0), e.word(job, w.PAIRS), WIDTH) as i:
         # LLVM's plain product wraps. Numba's own signed one would be assumed never to overflow.
         phase = e.mul(e.splat(position), e.read(e.at(turns, i, 8), I64, WIDTH))
         _write_cos_sin(e, real, phase, magnitude, e.at(row, i, real), to_sin)
@@ -23,7 +26,7 @@ def whole_angles(e: Emitter, real: int, job: Value, row: Value, position: Value)
 @step()
 def add_coordinate(e: Emitter, job: Value, scratch: Value, axis: Value, whole: Value, rest: Value) -> None:
     """Notes the phases of the pairs that follow `axis`, at `whole + rest`. Axis 0 comes first, and takes every pair."""
-    pairs, turns, rest_turns, axes = (e.word(job, index) for index in (j.PAIRS, j.TURNS, j.REST_TURNS, j.AXES))
+    pairs, turns, rest_turns, axes = (e.word(job, index) for index in (w.PAIRS, w.TURNS, w.REST_TURNS, w.AXES))
     fractional = e.fcmp_unordered("!=", rest, F64(0))
     with e.if_else(fractional) as branches:
         for branch, has_rest in zip(branches, (True, False), strict=True):
@@ -45,7 +48,7 @@ def add_coordinate(e: Emitter, job: Value, scratch: Value, axis: Value, whole: V
 def noted_angles(e: Emitter, real: int, job: Value, row: Value, scratch: Value) -> None:
     """For the phases that `add_coordinate` noted."""
     magnitude, to_sin = _magnitude(e, job), _to_sin(e, job)
-    with e.loop(I64(0), e.word(job, j.PAIRS), WIDTH) as i:
+    with e.loop(I64(0), e.word(job, w.PAIRS), WIDTH) as i:
         phase = e.read(e.at(scratch, i, 8), I64, WIDTH)
         marked = e.icmp_signed("!=", e.and_(phase, constant(phase, 1)), constant(phase, 0))
         scale = e.select(marked, constant(magnitude, math.nan), magnitude)
@@ -55,22 +58,26 @@ def noted_angles(e: Emitter, real: int, job: Value, row: Value, scratch: Value) 
 @step(literals=1)
 def copy_tables(e: Emitter, real: int, job: Value, row: Value, batch_row: Value, token: Value, head: Value) -> None:
     """From the caller's tables. Any NaN becomes the plain one, which the rounding of bfloat16 relies on."""
-    kind, pairs, sin_row = real_type(real), e.word(job, j.PAIRS), e.add(row, _to_sin(e, job))
-    cos, sin = (element(e, job, I64(source), batch_row, token, head) for source in (j.COS, j.SIN))
-    sign, full = e.sitofp(e.word(job, j.SIGN), kind), e.and_(pairs, I64(-WIDTH))
-    for start, stop, width in ((I64(0), full, WIDTH), (full, pairs, 1)):
-        with e.loop(start, stop, width) as i:
-            for table, target, factor in ((cos, row, kind(1)), (sin, sin_row, sign)):
-                value = e.fmul(e.read(e.at(table, i, real), kind, width), e.splat(factor, width))
-                e.write(e.at(target, i, real), e.select(e.is_nan(value), constant(value, math.nan), value))
+    kind, pairs = real_type(real), e.word(job, w.PAIRS)
+    with e.loop(I64(0), I64(2), unroll=False) as is_sin:
+        port, target = e.word(job, e.add(I64(w.COS), is_sin)), e.at(row, is_sin, _to_sin(e, job))
+        table, stride = element(e, job, port, batch_row, token, head), e.word(e.at(job, port, 8), j.STRIDE + j.D)
+        sign = e.sitofp(e.select(e.icmp_signed("==", is_sin, I64(0)), I64(1), e.word(job, w.SIGN)), kind)
+        for dtype in each_dtype(e, job, port, *FLOATS):
+            full = e.select(e.icmp_signed("==", stride, I64(ITEMSIZE[dtype])), e.and_(pairs, I64(-WIDTH)), I64(0))
+            for start, stop, width in ((I64(0), full, WIDTH), (full, pairs, 1)):
+                with e.loop(start, stop, width) as i:
+                    value = widen(e, e.read(e.at(table, i, stride), storage_type(dtype), width), dtype)
+                    value = e.fmul(as_real(e, value, kind), e.splat(sign, width))
+                    e.write(e.at(target, i, real), e.select(e.is_nan(value), constant(value, math.nan), value))
 
 
 def _magnitude(e: Emitter, job: Value) -> Value:
-    return e.splat(e.bitcast(e.word(job, j.MAGNITUDE), F64))
+    return e.splat(e.bitcast(e.word(job, w.MAGNITUDE), F64))
 
 
 def _to_sin(e: Emitter, job: Value) -> Value:
-    return e.lshr(e.word(job, j.ROW_SIZE), I64(1))
+    return e.lshr(e.word(job, w.ROW_SIZE), I64(1))
 
 
 def _write_cos_sin(e: Emitter, real: int, phase: Value, magnitude: Value, address: Value, to_sin: Value) -> None:

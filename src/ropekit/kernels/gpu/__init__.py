@@ -2,118 +2,118 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import triton
-import triton.language as tl
 from numpy.typing import NDArray
 
-from ...layout import ITEMSIZE, TABLES, Array
-from ...plan import Plan, phases
-from .. import REAL_SIZE, Call, Operand, Source, Strides
-from . import kernel
+from ...layout import Array
+from ...phases import phases
+from ...plan import Plan
+from .. import gate
+from .. import job as j
+from ..spec import Operand, Spec
+from . import arguments, entries
+from .backward import BACKWARD_RUNS
 
-WARPS = 4
-_TILE = 1024
-"""Tokens times pairs: a 128-bit load of half precision for each thread."""
+THREADS = 128
+"""In a program."""
+MAX_HEAD_DIM = 4096
+"""A program holds whole heads in registers."""
 _PROGRAMS = 1024
 """Heads are spread over more programs until there are about this many: eight for each multiprocessor of an H100."""
 
 
 def phase_table(plan: Plan) -> NDArray[np.int64]:
-    """What the kernel reads as `phases`."""
+    """What the kernel reads at `phases_ptr`."""
     return np.stack([field.view(np.int64) for field in phases(plan.text)], axis=1)
 
 
-class Launch:
-    """Runs calls of one `Call`'s shapes, with one launch for every two operands."""
+class Kernel:
+    """One launch for every two operands, or for q, k and v with a cache."""
 
-    def __init__(self, call: Call, table: Array) -> None:
-        """`table` is `phase_table`, on the device."""
-        self._call = call
-        self._launches = [
-            _fixed_arguments(call, call.operands[i : i + 2], table) for i in range(0, len(call.operands), 2)
-        ]
+    warps = THREADS // 32
+    phases: Array = None
+    """`phase_table` on the device. It must be set before `run`."""
 
-    def __call__(self, offset: int, arrays: Sequence[Array]) -> None:
-        """`arrays`: the inputs, the sources and the outputs."""
-        for grid, arguments in self.launches(offset, arrays):
-            kernel.rotate[grid](**arguments, num_warps=WARPS)
+    def __init__(self, spec: Spec) -> None:
+        form, step = j.Format(spec), 3 if spec.slots else 2
+        self._job, self._pack, self._admit = form.start(), form.pack, gate.compiled()
+        self._launches = [_Launch(spec, form, spec.operands[i : i + step]) for i in range(0, len(spec.operands), step)]
 
-    def launches(self, offset: int, arrays: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
-        count = len(self._call.operands)
-        xs, ys = arrays[:count], arrays[-count:]
-        sources = dict(zip(self._call.sources, arrays[count:-count], strict=True))
-        for i, (grid, fixed) in zip(range(0, count, 2), self._launches, strict=True):
-            other = min(i + 1, count - 1)  # a lone operand stands in as k, with no heads
-            if 0 not in grid:
-                yield (
-                    grid,
-                    {
-                        **fixed,
-                        "q": xs[i],
-                        "qo": ys[i],
-                        "k": xs[other],
-                        "ko": ys[other],
-                        "a": sources.get("positions", sources.get("cos")),
-                        "b": sources.get("sin"),
-                        "offset": offset,
-                        "offsets": sources.get("offset"),
-                        "boundaries": sources.get("cu_seqlens"),
-                    },
-                )
+    @staticmethod
+    def weight_grad_rows(tokens: int, head_dim: int, by_head: bool) -> int:
+        """A row for each program. Programs that take different heads can share a row that has a place for each head."""
+        return -(-tokens // arguments.tile(head_dim)[0]) * (1 if by_head else int(BACKWARD_RUNS.value))
 
+    def run(self, words: Sequence[int], arrays: Sequence[Array], checked: bool) -> bool:
+        job = self.admitted(words, checked)
+        if job is None:
+            return False
+        for kernel, grid, values in self.launches(job, arrays):
+            kernel[grid](*values, num_warps=self.warps)
+        return True
 
-def _fixed_arguments(call: Call, operands: Sequence[Operand], table: Array) -> tuple[tuple[int, ...], dict[str, Any]]:
-    q, k = (*operands, Operand(0, (0, 0, 0), (0, 0, 0)))[:2]
-    size = ITEMSIZE[call.dtype]
-    strides = {"q": q.source, "qo": q.target, "k": k.source, "ko": k.target}
-    unit = _unit(*strides.values())
-    elements = {name: [stride // unit for stride in steps] for name, steps in strides.items()}
+    def admitted(self, words: Sequence[int], checked: bool) -> memoryview | None:
+        buffer = self._job + self._pack(*words)
+        job = memoryview(buffer).cast("q")
+        job[j.CHECKED] = checked
+        return job if self._admit(buffer) else None
 
-    def steps(slot: str) -> list[int]:
-        source = call.sources.get(slot, Source("int64"))
-        return [stride // (table_unit if slot in TABLES else ITEMSIZE[source.dtype]) for stride in source.strides]
-
-    table_unit = _unit(*(call.sources[name].strides for name in TABLES if name in call.sources))
-    elements |= {"a": steps("cos" if "cos" in call.sources else "positions"), "b": steps("sin")}
-
-    heads = 8 // size  # eight wide loads in flight for each thread
-    width = min(max(triton.next_power_of_2(call.pairs), 16), 128)
-    tokens = call.batch * call.length
-    token_tiles = triton.cdiv(tokens, _TILE // width)
-    blocks = triton.cdiv(q.heads, heads) + triton.cdiv(k.heads, heads)
-    head_blocks = max(triton.cdiv(blocks, triton.cdiv(_PROGRAMS, max(token_tiles, 1))), 1)
-    return (token_tiles, triton.cdiv(blocks, head_blocks), max(triton.cdiv(call.pairs, width), 1)), {
-        **{f"{name}_{axis}": n for name, three in elements.items() for axis, n in zip("bsh", three, strict=True)},
-        "q_heads": q.heads,
-        "k_heads": k.heads,
-        "phases": table,
-        "offsets_step": steps("offset")[1],
-        "boundaries_step": steps("cu_seqlens")[1],
-        "sequences": call.sequences,
-        "tokens": tokens,
-        "length": call.length,
-        "head_blocks": head_blocks,
-        "HEAD_DIM": call.head_dim,
-        "START": call.plan.start,
-        "PAIRS": call.pairs,
-        "ADJACENT": call.plan.pairing == "adjacent",
-        "INPLACE": call.inplace,
-        "SIGN": call.plan.sign if "cos" in call.sources else 1,  # phases carry their own
-        "MAGNITUDE": call.plan.magnitude,
-        "PER_AXIS": steps("positions")[2] != 0,
-        "PER_HEAD": call.table_heads > 1,
-        "REAL": tl.float64 if size == 8 else tl.float32,
-        "UNIT": unit // size,
-        "TABLE_UNIT": table_unit // REAL_SIZE[call.dtype],
-        "HEADS": heads,
-        "TOKENS": _TILE // width,
-        "WIDTH": width,
-    }
+    def launches(
+        self, job: memoryview, arrays: Sequence[Array]
+    ) -> Iterator[tuple[Any, tuple[int, int], Sequence[Any]]]:
+        for launch in self._launches:
+            grid, values = launch.bind(job, arrays, self.phases)
+            if grid[0] and grid[1]:
+                yield launch.kernel, grid, values
 
 
-def _unit(*strides: Strides) -> int:
-    """The most bytes, up to one wide load, that divide every stride."""
-    return math.gcd(16, *(stride for three in strides for stride in three))
+class _Launch:
+    """Puts one launch's arguments in the kernel's order. All that can be is worked out beforehand."""
+
+    _PER_CALL = (
+        "phases_ptr",
+        "tokens",
+        "blocks_per_program",
+        "ALIGN",
+        "TABLE_ALIGN",
+        "cos_pair_stride",
+        "sin_pair_stride",
+    )
+
+    def __init__(self, spec: Spec, form: j.Format, operands: Sequence[Operand]) -> None:
+        named = arguments.Arguments(spec, form, operands)
+        self.kernel = entries.rotate_kernel if named.is_plain else entries.fused_kernel
+        names = self.kernel.arg_names
+        # An argument that the call does not have is None if it is a pointer, and otherwise 0.
+        absent = {name: None if name.endswith("_ptr") else 0 for name in names}
+        words = {name: index for name, index in named.words.items() if name in names}
+        fixed = absent | named.fixed
+        places = {name: i for i, name in enumerate((*fixed, *words, *self._PER_CALL))}
+        places |= {name: len(fixed) + len(words) + len(self._PER_CALL) + i for name, i in named.arrays.items()}
+        self._fixed, self._words = tuple(fixed.values()), itemgetter(*words.values())
+        self._in_order = itemgetter(*(places[name] for name in names))
+        self._strides, self._table_strides = itemgetter(*named.strides), named.table_strides
+        self._pair_strides = named.pair_strides
+        self._heads = [named.words[f"{name}_heads"] for name in "qkv"[: len(operands)]]
+        self._first = form.block(operands[0].x) + j.SIZE
+        self._tile_tokens, self._tile_heads = named.fixed["TOKENS"], named.fixed["HEADS"]
+        self._runs, self._one_block = named.runs, spec.has_tables_by_head
+        self._flat_weights = named.flat_weight_strides
+
+    def bind(self, job: memoryview, arrays: Sequence[Array], table: Array) -> tuple[tuple[int, int], Sequence[Any]]:
+        tokens = job[self._first + j.B] * job[self._first + j.S]
+        tiles, blocks = -(-tokens // self._tile_tokens), 0
+        for at in self._heads:
+            blocks -= -job[at] // self._tile_heads
+        runs = self._runs or (blocks if self._one_block else -(-_PROGRAMS // (tiles or 1)))
+        run = -(-blocks // (runs or 1)) or 1
+        of_tables: tuple[int | None, ...] = (16, None, None)
+        if self._table_strides:
+            pair_strides = [None if job[at] == size else job[at] for at, size in self._pair_strides]
+            of_tables = math.gcd(16, *[job[at] for at in self._table_strides]), *pair_strides
+        align = math.gcd(16, *self._strides(job), *self._flat_weights)
+        values = (*self._fixed, *self._words(job), table, tokens, run, align, *of_tables, *arrays)
+        return (tiles, -(-blocks // run)), self._in_order(values)

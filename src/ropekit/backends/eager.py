@@ -1,0 +1,125 @@
+"""What NumPy and eager PyTorch share on the way to a kernel.
+
+Most calls are quick: the back end finds the kernel for the call's form and runs it, and the kernel's gate checks the
+sizes. A call of a new form, or one that the gate refuses, comes to `run_with_checks`.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+from ..call import Call, changed, converted, written
+from ..checks import check_boundaries, check_call, check_last_slot, check_position
+from ..kernels import READABLE, Kernel
+from ..kernels.spec import Spec
+from ..layout import INTEGERS, Array, compute_dtype, dtype_name
+from ..memory import Region, check_overlap
+from . import portable, stages
+
+KernelClass: TypeAlias = Any
+"""Builds a `Kernel` from a `Spec`."""
+
+
+@lru_cache(maxsize=1024)
+def kernel_slot(key: Hashable) -> list[Kernel]:
+    """Empty until a call with this key has passed its checks. It then holds that call's kernel."""
+    return []
+
+
+def cpu_kernel() -> Callable[[Spec], Kernel] | None:
+    from ..kernels import cpu  # imports Numba
+
+    return cpu.Kernel if can_compile() else None
+
+
+def can_compile() -> bool:
+    import numba
+
+    return not numba.config.DISABLE_JIT
+
+
+class Memory(portable.Arrays):
+    """What `run_with_checks` needs of a framework, beyond the formula's needs."""
+
+    def kernel_class(self, call: Call) -> KernelClass | None:
+        raise NotImplementedError
+
+    def launch(self, call: Call, kernel_class: KernelClass | None = None) -> tuple[Array, ...]:
+        """The quick way. With `kernel_class`, the call has passed every check and the kernel can take its arrays."""
+        raise NotImplementedError
+
+    def region(self, array: Array) -> Region:
+        raise NotImplementedError
+
+    def is_on_host(self, array: Array) -> bool:
+        raise NotImplementedError
+
+    def is_plain(self, array: Array) -> bool:
+        """Whether its memory is on the call's device and holds its values in the usual way."""
+        raise NotImplementedError
+
+    def plain_copy(self, array: Array, dtype: str) -> Array:
+        """Plain and contiguous."""
+        raise NotImplementedError
+
+    def empty_like(self, x: Array) -> Array:
+        raise NotImplementedError
+
+
+def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
+    """Raises for a wrong call. Runs a right one, through copies or the formula where no kernel can take it as it is."""
+    call = changed(call, inplace=bool(call.inplace))
+    check_position("offset", call.offset)
+    check_call(call)
+    check_overlap(call, memory.region)
+    _check_contents(memory, call)
+    kernel_class = memory.kernel_class(call)
+    if kernel_class is None:
+        results = stages.run(memory, call, partial(portable.rotate, memory))
+    elif has_norm_and_tables_by_head(call) or not all(_is_packed(memory, array) for array in written(call)):
+        results = stages.run(memory, call, memory.launch)
+    else:
+        results = memory.launch(converted(call, partial(_readable, memory)), kernel_class)
+    if call.inplace or call.outs is not None:
+        return results
+    return tuple([_in_order_of(memory, x, y) for x, y in zip(call.xs, results, strict=False)])
+
+
+def has_norm_and_tables_by_head(call: Call) -> bool:
+    """The kernels do not fuse these two."""
+    return call.norms is not None and call.sources.cos is not None and call.sources.cos.ndim == 4
+
+
+def _check_contents(memory: Memory, call: Call) -> None:
+    boundaries, store = call.sources.cu_seqlens, call.store
+    if boundaries is not None and memory.is_on_host(boundaries):
+        check_boundaries(boundaries.tolist(), call.xs[0].shape[call.layout.index("s")])
+    if store is not None and memory.is_on_host(store.slots) and 0 not in store.slots.shape:
+        check_last_slot(max(store.slots.reshape(-1).tolist()), store)
+
+
+def _is_packed(memory: Memory, array: Array) -> bool:
+    """Whether it is plain, and its features lie side by side."""
+    _, shape, strides, itemsize = memory.region(array)
+    return memory.is_plain(array) and (0 in shape or shape[-1] == 1 or strides[-1] == itemsize)
+
+
+def _readable(memory: Memory, name: str, array: Array) -> Array:
+    """The array, or a copy that a kernel can read."""
+    dtype = dtype_name(array)
+    if name in ("x", "input", "weight"):
+        fits = _is_packed(memory, array) and (name != "x" or _is_packed(memory, memory.empty_like(array)))
+    elif name in ("key_scale", "value_scale") and dtype != compute_dtype(array):
+        fits, dtype = False, "float32"
+    elif dtype in INTEGERS and dtype not in READABLE:
+        fits, dtype = False, "int64"
+    else:
+        fits = memory.is_plain(array)
+    return array if fits else memory.plain_copy(array, dtype)
+
+
+def _in_order_of(memory: Memory, x: Array, result: Array) -> Array:
+    """`result`, in the memory order and byte order of `x`."""
+    out = memory.empty_like(x)
+    same = memory.region(out).strides == memory.region(result).strides and out.dtype == result.dtype
+    return result if same else memory.assign(out, result)

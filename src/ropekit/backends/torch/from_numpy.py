@@ -1,0 +1,20 @@
+"""The back end of NumPy arrays inside `torch.compile`, which holds them as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...call import Call, converted, results_of
+from ...layout import Array
+from ..numpy import compact, unit_rows  # noqa: F401 (part of every back end)
+from . import run as run_on_tensors
+
+
+def run(call: Call) -> tuple[Array, ...]:
+    results = run_on_tensors(converted(call, _as_tensor))
+    return results_of(call) if call.inplace else call.outs or tuple([y.numpy() for y in results])
+
+
+def _as_tensor(name: str, array: Any) -> Any:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array

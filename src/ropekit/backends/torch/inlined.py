@@ -1,0 +1,75 @@
+"""The rotation under `torch.compile`: plain operations, which Inductor fuses with their neighbours.
+
+The compiler's front end sees the operator `ropekit::inlined`, and its back end sees the operations. That keeps the
+formula's Python out of the guards that run before every compiled call. Exported programs never hold this operator.
+"""
+
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...call import Call, Sources, changed
+from ...plan import parse
+from .. import portable, stages
+from . import internals, operators
+from .formula import TorchArrays
+from .tensors import check_number
+
+# PyTorch's disk cache knows an operator by its arguments, so one of them must change when the code behind it does.
+_REVISION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+
+operators.LIBRARY.define(
+    f"inlined(Tensor[] xs, str plan, str layout, SymInt start, {operators.SOURCES}, {operators.NORMS}, int revision)"
+    " -> Tensor[]"
+)
+
+
+def run(call: Call) -> tuple[Tensor, ...]:
+    check_number("offset", call.offset)
+    norms = operators.norm_arguments(call.norms or ())
+    ys = torch.ops.ropekit.inlined(
+        list(call.xs), call.plan.text, call.layout, call.offset, *call.sources, *norms, _REVISION
+    )
+    targets = call.xs if call.inplace else call.outs
+    return tuple(ys) if targets is None else tuple([target.copy_(ys[i]) for i, target in enumerate(targets)])
+
+
+class _InductorArrays(TorchArrays):
+    def computed_once(self, table: Tensor) -> Tensor:
+        # Inductor stores the input of this operation. No document promises it, so a test reads the generated code.
+        return table.as_strided(table.shape, table.stride())
+
+
+def _expand(xs: list[Tensor], plan: str, layout: str, offset: Any, *rest: Any) -> list[Tensor]:
+    *sources, weights, eps, flags, _ = rest
+    call = Call(
+        tuple(xs), parse(plan), layout, offset, Sources(*sources), norms=operators.as_norms(weights, eps, flags)
+    )
+    arrays = _InductorArrays(xs[0].device)
+    if not _is_worth_inlining(call):
+        return list(stages.run(arrays, call, operators.rotate))
+    # In the order of memory, which the results must keep.
+    order = [axis for axis in xs[0].dim_order() if axis != len(layout) - 1] + [len(layout) - 1]
+    call = changed(call, xs=tuple(x.permute(order) for x in xs), layout="".join(layout[axis] for axis in order))
+    ys = stages.run(arrays, call, partial(portable.rotate, arrays))
+    return [_like(x, y.permute([order.index(axis) for axis in range(len(order))])) for x, y in zip(xs, ys, strict=True)]
+
+
+def _is_worth_inlining(call: Call) -> bool:
+    """Not for a back end that runs each operation by itself, nor where only the kernel can check `cu_seqlens`."""
+    boundaries = call.sources.cu_seqlens
+    return internals.is_watched() and not (boundaries is not None and boundaries.is_cpu)
+
+
+def _like(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, with the strides that an eager call gives."""
+    out = torch.empty_like(x)
+    steps = zip(x.shape, out.stride(), y.stride(), strict=True)
+    return y if all(size == 1 or a == b for size, a, b in steps) else out.copy_(y)
+
+
+operators.LIBRARY.impl("inlined", _expand, "CompositeImplicitAutograd")

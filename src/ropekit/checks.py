@@ -1,0 +1,215 @@
+"""The checks of a call, with the errors that users see. `torch.compile` traces those that need only shapes."""
+
+from itertools import pairwise
+from typing import Any
+
+from .call import PLACES, Call, Store, present
+from .kv_cache import check_pools
+from .layout import FLOAT8_MAX, FLOATS, INTEGERS, Array, bsh, check_layout, dtype_name, source_layout
+from .norm import RMSNorm
+from .plan import POSITION_LIMIT, Angles
+
+
+def check_position(name: str, value: Any) -> None:
+    """For an `offset` or a `by` that is a plain number."""
+    if not -POSITION_LIMIT < value < POSITION_LIMIT:
+        raise ValueError(f"{name} must lie within ±(2**31 - 1), where results are exact; got {value}")
+
+
+def check_boundaries(boundaries: list[int], length: int) -> None:
+    """The contents of `cu_seqlens`, for callers that can read them without waiting for a device."""
+    if boundaries[0] != 0:
+        raise ValueError(f"cu_seqlens must start at 0, got {boundaries[0]}")
+    if sorted(boundaries) != boundaries:
+        before, after = next(step for step in pairwise(boundaries) if step[0] > step[1])
+        raise ValueError(f"cu_seqlens must not fall, got {after} after {before}; it holds boundaries, not lengths")
+    if boundaries[-1] > length:
+        raise ValueError(f"cu_seqlens must end within the {length} tokens along s, got {boundaries[-1]}")
+
+
+def check_last_slot(slot: int, store: Store) -> None:
+    pages, page_size, _ = bsh(store.layout, store.keys.shape, 1)
+    if slot >= pages * page_size:
+        raise ValueError(f"slots must be below the cache's {pages * page_size} slots, or negative; got {slot}")
+
+
+def check_call(call: Call) -> None:
+    """Raises unless every index that a kernel derives from these shapes lies inside its array."""
+    check_layout(call.layout)
+    rotated = call.xs if call.store is None else call.xs[:2]
+    _check_inputs(call, rotated)
+    if call.plan.angles is None:
+        _check_tables(call)
+    else:
+        _check_positions(call, call.plan.angles)
+    for i, out in enumerate(call.outs or ()):
+        x = call.xs[i]
+        if tuple(out.shape) != tuple(x.shape):
+            raise ValueError(f"out must have its input's shape {tuple(x.shape)}, got {tuple(out.shape)}")
+        if dtype_name(out) != dtype_name(x):
+            raise TypeError(f"out must have its input's dtype {dtype_name(x)}, got {dtype_name(out)}")
+    for i, norm in enumerate(call.norms or ()):
+        if norm is not None and norm.weight is not None:
+            _check_weight(norm, bsh(call.layout, rotated[i].shape, 1)[2], rotated[i].shape[-1])
+    if call.store is not None:
+        _check_store(call, call.store)
+
+
+def check_coordinates(angles: Angles, shape: tuple[int, ...]) -> None:
+    if not angles.coordinates:
+        raise ValueError("coords needs a Rope with axes; without axes, pass positions")
+    if not shape or shape[-1] != angles.coordinates:
+        raise ValueError(
+            f"coords must have its {angles.coordinates} coordinates as the last axis, got the shape {shape}"
+        )
+
+
+def _broadcasts(size: int, full: int) -> bool:
+    return size == full or size == 1
+
+
+def _check_integers(name: str, array: Array) -> None:
+    if dtype_name(array) not in INTEGERS:
+        raise TypeError(f"{name} must hold integers, got {dtype_name(array)}")
+
+
+def _check_floats(name: str, array: Array) -> None:
+    if dtype_name(array) not in FLOATS:
+        raise TypeError(f"{name} must be float64, float32, float16 or bfloat16, got {dtype_name(array)}")
+
+
+def _check_inputs(call: Call, rotated: tuple[Array, ...]) -> None:
+    first, layout, angles = call.xs[0], call.layout, call.plan.angles
+    for i, x in enumerate(call.xs):
+        _check_floats("arrays", x)
+        if x.ndim != len(layout):
+            raise ValueError(f"layout {layout!r} names {len(layout)} axes, got an array of shape {tuple(x.shape)}")
+        if i < len(rotated) and angles is not None and x.shape[-1] != angles.head_dim:
+            raise ValueError(f"the last axis must be head_dim ({angles.head_dim}), got the shape {tuple(x.shape)}")
+        if dtype_name(x) != dtype_name(first):
+            raise TypeError(f"arrays must have one dtype, got {dtype_name(first)} and {dtype_name(x)}")
+        for axis, letter in enumerate(layout):
+            if letter in ("bsd" if i < len(rotated) else "bs") and x.shape[axis] != first.shape[axis]:
+                size = {"b": "batch size", "s": "sequence length", "d": "last axis"}[letter]
+                raise ValueError(
+                    f"arrays may differ only in their number of heads, but in layout {layout!r} the shapes "
+                    f"{tuple(first.shape)} and {tuple(x.shape)} differ in their {size}"
+                )
+    if angles is not None and call.plan.start + 2 * angles.pairs > angles.head_dim:
+        raise ValueError(
+            f"the plan's {angles.pairs} pairs from {call.plan.start} must fit head_dim ({angles.head_dim})"
+        )
+
+
+def _check_positions(call: Call, angles: Angles) -> None:
+    sources = present(call.sources)
+    if "cos" in sources or "sin" in sources:
+        raise ValueError("cos and sin cannot be used together with a plan that holds frequencies")
+    names = [name for name in (*PLACES, "cu_seqlens") if name in sources]
+    if len(names) > 1:
+        raise ValueError(f"{names[0]} and {names[1]} cannot be used together: each says where the tokens stand")
+    rows, row = bsh(call.layout, call.xs[0].shape, 1)[0], "batch row"
+    if "cu_seqlens" in sources:
+        boundaries = sources["cu_seqlens"]
+        _check_integers("cu_seqlens", boundaries)
+        if boundaries.ndim != 1 or boundaries.shape[0] == 0:
+            raise ValueError(f"cu_seqlens must have the shape (sequences + 1,), got {tuple(boundaries.shape)}")
+        rows, row = boundaries.shape[0] - 1, "packed sequence"
+    elif names:
+        _check_places(call, angles, names[0], sources[names[0]])
+    if "offset" in sources:
+        offset = sources["offset"]
+        _check_integers("offset", offset)
+        if offset.ndim > 1 or (offset.ndim == 1 and not _broadcasts(offset.shape[0], rows)):
+            raise ValueError(f"offset must be 0-d or hold one value for each {row} ({rows}), got {tuple(offset.shape)}")
+
+
+def _check_places(call: Call, angles: Angles, name: str, places: Array) -> None:
+    if dtype_name(places) not in (*INTEGERS, "float32", "float64"):
+        raise TypeError(
+            f"{name} must be integers, float32 or float64, got {dtype_name(places)}, which cannot hold them"
+        )
+    batch, length, _ = bsh(call.layout, call.xs[0].shape, 1)
+    shape = tokens = tuple(places.shape)
+    if name == "by":
+        if len(shape) == 1 and "b" not in call.layout:  # with a batch axis, it could count rows or tokens
+            tokens = (1, *shape)
+        if shape and not (len(tokens) == 2 and _broadcasts(tokens[0], batch) and _broadcasts(tokens[1], length)):
+            allowed = f"({batch}, 1), (1, {length}) or ({batch}, {length})" if "b" in call.layout else f"({length},)"
+            raise ValueError(f"by must be a number or have the shape {allowed}, got {shape}")
+        return
+    if name == "coords":
+        check_coordinates(angles, shape)
+        tokens = shape[:-1]
+    if not (len(tokens) in (1, 2) and tokens[-1] == length and (len(tokens) == 1 or _broadcasts(tokens[0], batch))):
+        last = f", {angles.coordinates}" if name == "coords" else ""
+        raise ValueError(
+            f"{name} must have the shape ({length}{last or ','}) or ({batch} or 1, {length}{last}), for a batch of "
+            f"{batch} and {length} tokens; got {shape}"
+        )
+
+
+def _check_tables(call: Call) -> None:
+    names = list(present(call.sources))
+    if names != ["cos", "sin"]:
+        raise ValueError(f"a plan without frequencies takes cos and sin alone, got {names}")
+    cos, sin, layout = call.sources.cos, call.sources.sin, call.layout
+    _check_floats("cos", cos)
+    _check_floats("sin", sin)
+    shape = tuple(cos.shape)
+    if tuple(sin.shape) != shape:
+        raise ValueError(f"cos and sin must have one shape, got {shape} and {tuple(sin.shape)}")
+    if len(shape) not in (2, 3, 4):
+        raise ValueError(f"cos and sin must be (s, pairs), (b or 1, s, pairs) or (b or 1, s, h, pairs), got {shape}")
+    rows, tokens, table_heads = bsh(source_layout("cos", len(shape)), shape, 1)
+    for x in call.xs:
+        batch, length, heads = bsh(layout, x.shape, 1)
+        if not (_broadcasts(rows, batch) and tokens == length and _broadcasts(table_heads, heads)):
+            raise ValueError(
+                f"cos and sin must be ({length}, pairs), ({batch} or 1, {length}, pairs) or ({batch} or 1, {length}, "
+                f"{heads}, pairs) for an array {tuple(x.shape)} in layout {layout!r}, got {shape}"
+            )
+        if call.plan.start + 2 * shape[-1] > x.shape[-1]:
+            raise ValueError(
+                f"cos and sin have {shape[-1]} columns, but {x.shape[-1]} features from rotary_start={call.plan.start} "
+                "hold fewer pairs: pass one column for each pair, not for each feature"
+            )
+
+
+def _check_weight(norm: RMSNorm, heads: int, head_dim: int) -> None:
+    _check_floats("the norm's weight", norm.weight)
+    shape = tuple(norm.weight.shape)
+    if norm.across_heads:
+        if shape != (heads * head_dim,):
+            raise ValueError(
+                f"with across_heads, the norm's weight must have the shape ({heads * head_dim},) for {heads} heads "
+                f"of {head_dim}, got {shape}"
+            )
+    elif shape != (head_dim,) and shape != (heads, head_dim):
+        raise ValueError(
+            f"the norm's weight must have the shape ({head_dim},) or ({heads}, {head_dim}), got {shape}; "
+            "a norm over all of a token's heads needs across_heads=True"
+        )
+
+
+def _check_store(call: Call, store: Store) -> None:
+    check_pools(store.keys, store.values, store.layout)
+    for name, pool, x in (("keys", store.keys, call.xs[1]), ("values", store.values, call.xs[2])):
+        if dtype_name(pool) not in (dtype_name(x), *FLOAT8_MAX):
+            raise TypeError(
+                f"the cache's {name} must be {dtype_name(x)}, as the inputs are, or float8; got {dtype_name(pool)}"
+            )
+        wanted, found = [
+            (bsh(layout, a.shape, 1)[2], a.shape[-1]) for layout, a in ((call.layout, x), (store.layout, pool))
+        ]
+        if found != wanted:
+            raise ValueError(
+                f"the cache's {name} must hold {wanted[0]} heads of {wanted[1]}, as {name[0]} does, but have "
+                f"{found[0]} heads of {found[1]}"
+            )
+    _check_integers("slots", store.slots)
+    batch, length, _ = bsh(call.layout, call.xs[0].shape, 1)
+    shape = tuple(store.slots.shape)
+    if shape != (batch, length) and not (batch == 1 and shape == (length,)):
+        allowed = f"({length},) or (1, {length})" if batch == 1 else f"({batch}, {length})"
+        raise ValueError(f"slots must hold a slot for each token, in the shape {allowed}; got {shape}")

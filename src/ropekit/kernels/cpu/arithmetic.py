@@ -1,0 +1,157 @@
+"""What the inner loop computes for one head: the norm or its gradient, the rotation, and the scale of a float8 cache.
+
+With `r = 1 / sqrt(mean(x**2) + eps)`, the forward pass rotates `x * r * w`. The backward pass rotates the gradient
+back into `g`, and gives `dx = g * w * r - x * r**3 * mean(g * w * x)` and the term `g * x * r` of `dw`.
+"""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ...layout import FLOAT8_MAX, ITEMSIZE
+from .. import REAL_SIZE
+from .. import job as j
+from . import vectors
+from . import words as w
+from .emit import F64, I64, WIDTH, Emitter, Value, constant, real_type
+from .floats import as_real
+from .head import Head, Piece, all_pieces, rotating_pieces, still_pieces
+from .sources import read_float
+
+
+class Place(NamedTuple):
+    """The addresses for one head."""
+
+    x: Value
+    out: Value
+    angles: Value
+    """Its token's row of cos and sin."""
+    index: Value
+    """Not an address: which head it is."""
+    normalised: Value = None
+    weight_grad: Value = None
+    """The row that its token adds to."""
+
+
+class Arithmetic:
+    def __init__(self, e: Emitter, head: Head, job: Value, operand: Value) -> None:
+        self.e, self.head, self.norm = e, head, head.norm
+        self.real_size = REAL_SIZE[head.dtype]
+        self.real = real_type(self.real_size)
+        self.backward = head.norm is not None and head.norm.backward
+        self.has_weight = head.norm is not None and head.norm.weight_dtype is not None
+        self.alignment = head.write_alignment() if head.streams else 0
+        self.eps = e.fptrunc(e.bitcast(e.word(operand, w.EPS), F64), self.real)
+        if head.norm and head.norm.weight_dtype:
+            block = e.at(job, e.word(operand, w.WEIGHT), 8)
+            flat = I64(head.features * ITEMSIZE[head.norm.weight_dtype])
+            self.weights = e.word(block, j.ADDRESS)
+            self.weight_stride = flat if head.norm.across_heads else e.word(block, j.STRIDE + j.H)
+        if head.out_dtype in FLOAT8_MAX:
+            scale, port = e.variable(e.bitcast(e.word(operand, w.SCALE), F64)), e.word(operand, w.SCALE_ARRAY)
+            with e.nonzero(port):
+                e.store(read_float(e, job, port), scale)
+            self.scale = e.fptrunc(e.load(scale), self.real)
+
+    def no_sums(self) -> list[Value]:
+        return [ir.Constant(ir.VectorType(self.real, WIDTH), None)] * (1 + self.backward)
+
+    def sums(self, place: Place) -> list[Value]:
+        """Of `x**2` and, in the backward pass, of `g * w * x`. Each is a vector whose lanes are still to be added."""
+        e = self.e
+        totals = [e.variable(zero) for zero in self.no_sums()]
+        if self.backward:
+            for piece in all_pieces(e, self.head):
+                xs = self._load(piece, place.normalised)
+                self._add_products(totals[0], xs, xs)
+                self._add_products(totals[1], self._weighted(piece, place, self._rotated(piece, place)), xs)
+        else:  # the order does not matter, and adjacent pairs are the cheapest to widen
+            plain = self.head._replace(start=0, blocks=(self.head.features // 2,), adjacent=True)
+            for piece in all_pieces(e, plain if self.head.dtype == "bfloat16" else self.head.unrotated()):
+                xs = self._load(piece, place.x)
+                self._add_products(totals[0], xs, xs)
+        return [e.load(total) for total in totals]
+
+    def factors(self, sums: list[Value], heads: Value) -> list[Value]:
+        """`r` and, in the backward pass, `r**3 * mean(g * w * x)`."""
+        e = self.e
+        share = e.fdiv(self.real(1), e.sitofp(e.mul(heads, I64(self.head.features)), self.real))
+        means = [e.fmul(e.add_lanes(total), share) for total in sums]
+        r = e.fdiv(
+            self.real(1), e.extern(f"llvm.sqrt.{self.real.intrinsic_name}", self.real, e.fadd(means[0], self.eps))
+        )
+        return [r, *(e.fmul(e.fmul(mean, r), e.fmul(r, r)) for mean in means[1:])]
+
+    def finish(self, place: Place, factors: list[Value]) -> None:
+        """Writes the head's result."""
+        e, head = self.e, self.head
+        copies = head.norm is None and head.out_dtype == head.dtype
+        for piece in rotating_pieces(e, head) if copies else all_pieces(e, head):
+            results = (self._backward if self.backward else self._forward)(piece, place, factors)
+            if head.out_dtype in FLOAT8_MAX:
+                results = [e.fdiv(vector, e.splat(self.scale, piece.width)) for vector in results]
+            vectors.store(e, piece, place.out, head.out_dtype, results, self.alignment)
+        if copies and 2 * sum(head.blocks) < head.features:
+            with e.nonzero(e.sub(place.x, place.out)):
+                for piece in still_pieces(e, head):
+                    vectors.copy(e, piece, place.x, place.out, head.dtype, self.alignment)
+
+    def _forward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
+        xs = self._load(piece, place.x)
+        if factors:
+            xs = self._weighted(piece, place, self._times(xs, factors[0]))
+        return self._rotate(piece, place, xs)
+
+    def _backward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
+        e, (r, of_mean) = self.e, factors
+        xs, scaled = self._load(piece, place.normalised), self._times(self._rotated(piece, place), r)
+        if self.norm and self.has_weight:
+            dtype = "float64" if self.real_size == 8 else "float32"
+            row = e.at(place.weight_grad, place.index, self.head.features * self.real_size * self.norm.weight_by_head)
+            terms = zip(scaled, xs, vectors.load(e, piece, row, dtype), strict=True)
+            vectors.store(e, piece, row, dtype, [e.math("fmuladd", *term) for term in terms])
+        minus = e.splat(e.fneg(of_mean), piece.width)
+        return [e.math("fmuladd", x, minus, g) for x, g in zip(xs, self._weighted(piece, place, scaled), strict=True)]
+
+    def _load(self, piece: Piece, address: Value) -> list[Value]:
+        return vectors.load(self.e, piece, address, self.head.dtype)
+
+    def _rotated(self, piece: Piece, place: Place) -> list[Value]:
+        return self._rotate(piece, place, self._load(piece, place.x))
+
+    def _rotate(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
+        if piece.pair is None:
+            return xs
+        e, (a, b) = self.e, xs
+        row, to_sin = (
+            e.at(place.angles, piece.pair, self.real_size),
+            w.row_size(sum(self.head.blocks), self.head.dtype) // 2,
+        )
+        cos, sin = (e.read(e.at(row, i, to_sin), self.real, piece.width, invariant=True) for i in (0, 1))
+        return [e.math("fmuladd", a, cos, e.fneg(e.fmul(b, sin))), e.math("fmuladd", b, cos, e.fmul(a, sin))]
+
+    def _weighted(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
+        e, norm = self.e, self.norm
+        if norm is None or norm.weight_dtype is None:
+            return xs
+        address = e.at(self.weights, place.index, self.weight_stride) if norm.weight_by_head else self.weights
+        weights = vectors.load(e, piece, address, norm.weight_dtype, invariant=True)
+        if norm.add_one:  # in the wider of the two dtypes
+            weights = [as_real(e, v, F64) if self.real_size == 8 else v for v in weights]
+            weights = [e.fadd(v, constant(v, 1.0)) for v in weights]
+        weights = [as_real(e, v, self.real) for v in weights]
+        if self.head.dtype == "bfloat16" != norm.weight_dtype:  # rounding to bfloat16 relies on plain NaNs
+            weights = [e.select(e.is_nan(v), constant(v, math.nan), v) for v in weights]
+        return [e.fmul(x, weight) for x, weight in zip(xs, weights, strict=True)]
+
+    def _times(self, xs: list[Value], factor: Value) -> list[Value]:
+        return [self.e.fmul(x, self.e.splat(factor, x.type.count)) for x in xs]
+
+    def _add_products(self, total: Value, firsts: list[Value], seconds: list[Value]) -> None:
+        e = self.e
+        parts = [
+            pair for both in zip(firsts, seconds, strict=True) for pair in zip(*map(e.in_lanes, both), strict=True)
+        ]
+        e.store(reduce(lambda sum_, pair: e.math("fmuladd", *pair, sum_), parts, e.load(total)), total)

@@ -1,0 +1,149 @@
+"""The CPU kernel's inner loop, which walks through a tile of one operand's tokens and heads.
+
+It is compiled for each `Head`, so that a head is straight code. It is kept apart from `loop` because it takes a tenth
+of the time to compile.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from numba import types
+
+from ...layout import ITEMSIZE
+from .. import job as j
+from . import words as w
+from .arithmetic import Arithmetic, Place
+from .emit import I64, Emitter, Value, step
+from .head import Head
+from .sources import element, read_integer
+
+SIGNATURE = types.void(*[types.int64] * 7)
+_LINE = 64
+_AHEAD = 2048
+"""How many bytes ahead to prefetch. The processor's own prefetcher stops at the end of each page."""
+_GROUP = 2
+"""For memory ordered by head. More heads share each load of a row, but their streams compete for cache sets."""
+_NORM_RUN = 4
+"""How many heads' sums of squares are taken before the first is used, so that none waits for its square root."""
+
+_HEADS: dict[str, Head] = {}
+
+
+def specialise(head: Head) -> Callable[..., None]:
+    """The source of one inner loop. Its closure holds only a string, since Numba's disk cache keys on it."""
+    name = head.name()
+    _HEADS[name] = head
+
+    def tile(job: int, operand: int, row: int, token: int, first_head: int, tokens: int, rows: int) -> None:
+        _tile(name, job, operand, row, token, first_head, tokens, rows)
+
+    return tile
+
+
+@step(literals=1)
+def _tile(
+    e: Emitter, name: str, job: Value, operand: Value, row: Value, token: Value, first_head: Value,
+    tokens: Value, rows: Value,
+) -> None:  # fmt: skip
+    """`rows` is the buffer of cos and sin. With tables that differ by head, it serves `first_head` alone."""
+    head = _HEADS[name]
+    operand = e.at(job, operand, 8)
+    arithmetic = Arithmetic(e, head, job, operand)
+    x = _Cursor(e, job, e.word(operand, w.X), row, token, first_head)
+    backward = head.norm is not None and head.norm.backward
+    normalised = _Cursor(e, job, e.word(operand, w.NORMALISED), row, token, first_head) if backward else None
+    out = _Cursor(e, job, e.word(operand, w.OUT), *((I64(0),) * 3 if head.paged else (row, token, first_head)))
+    weight_grad = _weight_grad_row(e, job, operand, row, token) if backward and arithmetic.has_weight else None
+
+    heads = e.select(e.icmp_signed("==", e.word(job, w.TABLE_HEADS), I64(1)), x.size(j.H), I64(1))
+    by_head = e.icmp_unsigned("<", e.sub(e.size_of(x.token_stride), I64(1)), e.sub(e.size_of(x.head_stride), I64(1)))
+    by_head = e.and_(by_head, e.icmp_signed("!=", x.head_stride, I64(0)))
+    together = head.norm is not None and head.norm.across_heads
+    group = e.greatest(heads if together else e.select(by_head, I64(_GROUP), heads), I64(1))
+    slot_in_page = (row, token) if head.paged else None
+
+    with e.loop(I64(0), heads, group) as first, e.loop(I64(0), tokens) as t:
+        last = e.least(e.add(first, group), heads)
+        angles = e.at(rows, t, w.row_size(sum(head.blocks), head.dtype))
+        slot = slot_in_page and read_integer(e, job, e.word(job, w.SLOTS), row, e.add(token, t))
+        with e.if_then(e.icmp_signed(">=", slot, I64(0))) if head.paged else nullcontext():
+            target = out.page_address(slot) if head.paged else out.token_address(t)
+
+            def place(h: Value) -> Place:
+                saved = normalised and normalised.head_address(normalised.token_address(t), h)
+                return Place(
+                    x.head_address(x.token_address(t), h), out.head_address(target, h), angles, h, saved, weight_grad
+                )
+
+            _walk_heads(e, arithmetic, first, last, place)
+    if head.streams:
+        e.fence("seq_cst")
+
+
+def _walk_heads(e: Emitter, arithmetic: Arithmetic, first: Value, last: Value, place: Callable[[Value], Place]) -> None:
+    """One token's heads from `first` up to `last`. A norm reads them twice, the second time from the L1 cache."""
+    head = arithmetic.head
+
+    def finish(h: Value, factors: list[Value]) -> None:
+        _prefetch(e, head, place(h))
+        arithmetic.finish(place(h), factors)
+
+    if head.norm is None:
+        with e.loop(first, last) as h:
+            finish(h, [])
+    elif head.norm.across_heads:
+        totals = [e.variable(zero) for zero in arithmetic.no_sums()]
+        with e.loop(first, last) as h:
+            for total, term in zip(totals, arithmetic.sums(place(h)), strict=True):
+                e.store(e.fadd(e.load(total), term), total)
+        factors = arithmetic.factors([e.load(total) for total in totals], e.sub(last, first))
+        with e.loop(first, last) as h:
+            finish(h, factors)
+    else:
+        kept = [e.scratch(arithmetic.real, _NORM_RUN) for _ in arithmetic.no_sums()]
+        with e.loop(first, last, _NORM_RUN) as start:
+            stop = e.least(e.add(start, I64(_NORM_RUN)), last)
+            with e.loop(start, stop) as h:
+                for array, factor in zip(kept, arithmetic.factors(arithmetic.sums(place(h)), I64(1)), strict=True):
+                    e.store(factor, e.gep(array, [e.sub(h, start)]))
+            with e.loop(start, stop) as h:
+                finish(h, [e.load(e.gep(array, [e.sub(h, start)])) for array in kept])
+
+
+def _prefetch(e: Emitter, head: Head, place: Place) -> None:
+    streams = [(place.x, head.dtype, False)]
+    if place.normalised is not None:
+        streams.append((place.normalised, head.dtype, False))
+    if not head.streams and not head.paged:
+        streams.append((place.out, head.out_dtype, True))
+    for address, dtype, write in streams:
+        with e.loop(I64(_AHEAD), I64(_AHEAD + head.features * ITEMSIZE[dtype]), _LINE) as ahead:
+            e.prefetch(e.add(address, ahead), write=write)
+
+
+def _weight_grad_row(e: Emitter, job: Value, operand: Value, row: Value, token: Value) -> Value:
+    """The outer loop keeps each tile within one span of tokens."""
+    span = e.sdiv(e.at(token, row, e.word(job, w.LENGTH)), e.word(job, w.SPAN))
+    return element(e, job, e.word(operand, w.WEIGHT_GRAD), span)
+
+
+class _Cursor:
+    """Addresses in one array, from a tile's first token and head."""
+
+    def __init__(self, e: Emitter, job: Value, port: Value, row: Value, token: Value, head: Value) -> None:
+        self._e, self._block = e, e.at(job, port, 8)
+        self._first = element(e, job, port, row, token, head)
+        self.token_stride, self.head_stride = (e.word(self._block, j.STRIDE + axis) for axis in (j.S, j.H))
+
+    def size(self, axis: int) -> Value:
+        return self._e.word(self._block, j.SIZE + axis)
+
+    def token_address(self, t: Value) -> Value:
+        return self._e.at(self._first, t, self.token_stride)
+
+    def page_address(self, slot: Value) -> Value:
+        e, page_size = self._e, self.size(j.S)
+        return e.at(self.token_address(e.urem(slot, page_size)), e.udiv(slot, page_size), e.word(self._block, j.STRIDE))
+
+    def head_address(self, token_address: Value, h: Value) -> Value:
+        return self._e.at(token_address, h, self.head_stride)

@@ -1,0 +1,38 @@
+"""Numba's disk cache, made safe for several specialisations of one function and against damaged files."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+# Numba notices a change only in the compiled function's own file, not in the code that it calls.
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+def callback(function: Any, name: str, signature: Any) -> Any:
+    """`function`, for compiled code to call at its `address`."""
+    return _compiled(partial(numba.cfunc, signature), function, name)
+
+
+def entry(function: Any, name: str, signature: Any) -> Any:
+    """`function`, for Python to call. It releases the GIL, and is quicker to enter than through `ctypes`."""
+    return _compiled(partial(numba.njit, signature, nogil=True), function, name).get_overload(signature)
+
+
+def _compiled(decorator: Callable[..., Callable[[Any], Any]], function: Any, name: str) -> Any:
+    """`decorator(**options)(function)`, kept on disk under `name` where a folder can be written."""
+    # The name picks the cache's files. If specialisations shared them, two processes that compile different ones at
+    # once could each claim the same file, and a later one would load the wrong kernel.
+    function.__qualname__ = f"{name}_{_SOURCES:08x}"
+    try:
+        try:
+            return decorator(cache=True, error_model="numpy")(function)
+        except Exception:  # unpickling an empty or cut file can raise nearly anything
+            FunctionCache(function).flush()
+            return decorator(cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError):  # no writable folder, or a full disk
+        return decorator(error_model="numpy")(function)
