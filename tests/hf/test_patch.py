@@ -168,7 +168,7 @@ def test_gradients_are_the_stock_ones(family, checkpointing):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "cohere", "deepseek_v2", "deepseek_v3", "qwen3_vl_text"])
-def test_a_compiled_model_runs_the_kernel_in_one_graph(family):
+def test_a_compiled_model_runs_ropekit_in_one_graph(family):
     layers = {"layer_types": ["sliding_attention", "full_attention"]} if family == "gemma3_text" else {}
     model = small_model(family, first_k_dense_replace=2, num_hidden_layers=2, **layers)
     stock = outputs(model)
@@ -178,7 +178,7 @@ def test_a_compiled_model_runs_the_kernel_in_one_graph(family):
     hf.patch(compiled)
     assert distance(outputs(compiled, 2**24), stock) < 1e-5
     (graph,) = graphs
-    assert sum("ropekit.rotate" in str(node.target) for node in graph.graph.nodes) > 2  # layers, and the tables
+    assert sum("ropekit.inlined" in str(node.target) for node in graph.graph.nodes) > 2  # layers, and the tables
 
 
 def test_patching_reaches_a_model_that_has_run_compiled(model):
