@@ -53,7 +53,7 @@ class Attention:
     plain: tuple[np.ndarray, np.ndarray]
     rotated: tuple[np.ndarray, np.ndarray]
     scale: float | None
-    ladders: list[np.ndarray]
+    inv_freqs: list[np.ndarray]
     """Every set of frequencies that the model holds."""
 
 
@@ -78,9 +78,9 @@ def observe(config, where: np.ndarray = POSITIONS) -> list[Attention]:
     rotated = _run(code, model, ids, {})
     switches = {name: _bypass(value) for name, value in vars(code).items() if name.startswith("apply_rotary")}
     plain = _run(code, model, ids, switches)
-    ladders = [buffer.double().numpy() for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+    inv_freqs = [buffer.double().numpy() for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
     return [
-        Attention(layer, before, after, scale, ladders)
+        Attention(layer, before, after, scale, inv_freqs)
         for (layer, before, _), (_, after, scale) in zip(plain, rotated, strict=True)
     ]
 
@@ -109,18 +109,18 @@ def check(description, config, stretch: int = 1) -> None:
     for seen in observed:
         rope = ropes[description.layers[seen.layer]]
         assert score_error(rope, seen, where, latent) < TOLERANCE, f"layer {seen.layer} differs: {rope}"
-        assert _holds(seen.ladders, rope), f"layer {seen.layer} has other frequencies: {rope}"
+        assert _holds(seen.inv_freqs, rope), f"layer {seen.layer} has other frequencies: {rope}"
         factor = seen.scale * math.sqrt(seen.plain[0].shape[-1]) if latent else 1.0
         assert math.isclose(rope.softmax_factor, factor), f"layer {seen.layer} scales its softmax by {factor}: {rope}"
     without_attention = set(range(len(description.layers))) - {seen.layer for seen in observed}
     assert all(description.layers[i].rotary_dim == 0 for i in without_attention), f"no RoPE in {without_attention}"
 
 
-def _holds(ladders: list[np.ndarray], rope) -> bool:
+def _holds(inv_freqs: list[np.ndarray], rope) -> bool:
     """Scores barely feel the slowest pairs, so the frequencies are compared too, where the model stores any."""
     ours = np.sort(np.abs(rope.frequencies()))
-    fitting = (np.sort(ladder) for ladder in ladders if ladder.shape == ours.shape)
-    return not ladders or not len(ours) or any(np.allclose(ladder, ours, rtol=1e-5, atol=0) for ladder in fitting)
+    fitting = (np.sort(inv_freq) for inv_freq in inv_freqs if inv_freq.shape == ours.shape)
+    return not inv_freqs or not len(ours) or any(np.allclose(inv_freq, ours, rtol=1e-5, atol=0) for inv_freq in fitting)
 
 
 def _bypass(function):
@@ -175,6 +175,8 @@ def _build(code, config):
     for module in model.modules():
         if hasattr(module, "temp"):  # Zaya's keys are multiplied by it, and it starts at 0
             module.temp.data.fill_(1)
+        if type(module).__name__.endswith("GroupedLinear"):  # a projection that does not call `linear`
+            module.forward = lambda x, rows=len(module.weight): _noise(*x.shape[:-1], rows // x.shape[-2])
         if _SKIPPED.search(type(module).__name__) and not hasattr(module, "router"):
             module.forward = lambda *args, **kwargs: (*args, *kwargs.values())[0]
     return model

@@ -11,7 +11,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 from tests.configs import peer
 
-LAYERS = 13  # two turns of the longest default pattern, and a last layer that is off the pattern
+LAYERS = 13  # two periods of the longest default pattern, and a last layer that is off the pattern
 
 _ROPE_FIELD = re.compile(r"^    (rope_parameters|rope_theta|rotary_dim|rotary_value|use_rotary_embedding)\b", re.M)
 _NOT_TEXT = re.compile(
@@ -98,11 +98,11 @@ def saved(config) -> dict:
     return json.loads(json.dumps(config.to_dict()))
 
 
-def minimal(model_type: str) -> dict:
+def minimal(model_type: str, layers: int = LAYERS) -> dict:
     """Sizes alone, so that all else comes from the family's defaults."""
     defaults = {field.name: field.default for field in fields(peer.CONFIG_MAPPING[model_type])}
     written = {key: value for key, value in defaults.items() if _SIZE_KEYS.fullmatch(key)}
-    written |= {key: LAYERS for key in defaults if _COUNT_KEYS.fullmatch(key)}
+    written |= {key: layers for key in defaults if _COUNT_KEYS.fullmatch(key)}
     return {"model_type": model_type, **written, **copy.deepcopy(NEEDS.get(model_type, {}))}
 
 

@@ -88,7 +88,7 @@ PATTERN_KEYS = {
     "smollm3": {"no_rope_layers": [0, 1] * 6 + [1]},
     "youtu": {"qk_rope_head_dim": 32},
 }
-"""Further keys that the older configs change, mostly those that say which layers turn."""
+"""Further keys that the older configs change, mostly those that say which layers have RoPE."""
 
 UNSCALED = {"phi3", "phi4_multimodal", "phimoe", "ernie4_5_vl_moe_text", "recurrent_gemma", "cosmos3_edge_text"}
 """transformers allows them no YaRN."""
@@ -109,15 +109,24 @@ def takes_a_fraction(model_type):
     return model_type not in WHOLE_HEAD and any("partial_rotary_factor" in source for source in sources)
 
 
+def shallow(model_type):
+    """One layer is enough for further keys where `test_the_defaults_match` has shown that all layers are alike."""
+    written = sweep.minimal(model_type)
+    description = describe(written)
+    alike = len(set(zip(description.kinds, description.layers, strict=True))) == 1
+    has_lists = any(model_type in keys for keys in (PATTERN_KEYS, OLDER_KEYS, sweep.NEEDS))
+    return sweep.minimal(model_type, layers=1) if alike and not has_lists else written
+
+
 def other_parameters(model_type, written, base):
     """Another base, and another fraction and other sections where the family has these."""
     changes = {"rope_theta": base}
-    turning = next(layer for layer in describe(written).layers if layer.rotary_dim != 0)
-    pairs = (turning.rotary_dim or turning.head_dim) // 2
+    rotated = next(layer for layer in describe(written).layers if layer.rotary_dim != 0)
+    pairs = (rotated.rotary_dim or rotated.head_dim) // 2
     if "qk_rope_head_dim" not in peer.config_of(written).to_dict() and takes_a_fraction(model_type):
-        pairs = turning.head_dim // 16 * 6
-        changes["partial_rotary_factor"] = 2 * pairs / turning.head_dim
-    if turning.axes and len(turning.axes.pairs) == 3:
+        pairs = rotated.head_dim // 16 * 6
+        changes["partial_rotary_factor"] = 2 * pairs / rotated.head_dim
+    if rotated.axes and len(rotated.axes.pairs) == 3:
         changes["mrope_section"] = [pairs - 2 * (pairs // 4) + 1, pairs // 4, pairs // 4 - 1]
     return changes
 
@@ -151,7 +160,7 @@ def test_the_defaults_match(model_type):
 
 @pytest.mark.parametrize("model_type", WITH_OLDER_KEYS)
 def test_the_older_keys_match(model_type):
-    written = sweep.minimal(model_type)
+    written = shallow(model_type)
     if model_type in OLDER_KEYS:
         written |= OLDER_KEYS[model_type]
     else:
@@ -165,8 +174,7 @@ def test_the_older_keys_match(model_type):
 
 @pytest.mark.parametrize("model_type", [name for name in SWEPT if name not in WITHOUT_NEWER_KEYS])
 def test_the_newer_keys_match(model_type):
-    written = sweep.minimal(model_type)
-    written = sweep.saved(peer.config_of(written))
+    written = sweep.saved(peer.config_of(shallow(model_type)))
     parameters = written["rope_parameters"]
     entries = [entry for entry in parameters.values() if isinstance(entry, dict)] or [parameters]
     changes = other_parameters(model_type, written, 0.0)
