@@ -99,11 +99,21 @@ class Rope:
         subfolder: str | None = None,
         **overrides: Any,
     ) -> "Rope":
-        """The RoPE of a model's text layers, or a `ConfigError` that says why it cannot be known for certain.
+        """A model's RoPE, or a `ConfigError` that says why it cannot be known for certain.
 
-        `source` is a dict, a `config.json`, a model folder, a transformers config, a `.gguf` file or a Hub id.
-        `layer` is needed where layers differ; one without RoPE gives the identity. `overrides` replace constructor
-        arguments. `part` is `"text"` or `"vision"`. `revision` is for Hub ids, `subfolder` for those and folders.
+        Args:
+            source: A dict, a `config.json` or `params.json`, a model's or pipeline's folder, a GGUF file, a Hub id,
+                a transformers config or a diffusers model.
+            layer: An index from 0, needed where layers differ. A layer without RoPE gives the identity.
+            part: `"text"` or `"vision"`. None: the text layers if the model has them, otherwise the model itself.
+            revision: A branch, tag or commit of a Hub id.
+            subfolder: A folder inside a Hub repository or a local folder, such as `"transformer"`.
+            overrides: Arguments of `Rope` that replace what the config says, such as `base=` for `rope_theta`.
+
+        >>> Rope.from_config({"model_type": "llama", "head_dim": 128, "rope_theta": 500000})
+        Rope(head_dim=128, base=500000.0)
+        >>> Rope.from_config({"_class_name": "FluxTransformer2DModel"}).axes
+        Axial(pairs=(8, 28, 28))
         """
         return configs.build(cls, source, layer, overrides, part=part, revision=revision, subfolder=subfolder)
 

@@ -176,7 +176,7 @@ def _build(code, config):
         if hasattr(module, "temp"):  # Zaya's keys are multiplied by it, and it starts at 0
             module.temp.data.fill_(1)
         if type(module).__name__.endswith("GroupedLinear"):  # a projection that does not call `linear`
-            module.forward = lambda x, rows=len(module.weight): _noise(*x.shape[:-1], rows // x.shape[-2])
+            module.forward = lambda x, weight=module.weight: _noise(*x.shape[:-1], len(weight) // x.shape[-2])
         if _SKIPPED.search(type(module).__name__) and not hasattr(module, "router"):
             module.forward = lambda *args, **kwargs: (*args, *kwargs.values())[0]
     return model

@@ -1,17 +1,20 @@
-"""The list of families in the docs. `python -m tests.configs.test_families` writes it anew from the table."""
+"""The lists of families in the docs. `python -m tests.configs.test_families` writes them anew from the tables."""
 
 from pathlib import Path
 
+from ropekit.configs.diffusion import DIFFUSION
 from ropekit.configs.families import FAMILIES
 from ropekit.configs.family import Family
+from ropekit.configs.towers import TOWERS
+from ropekit.configs.vision_family import VisionFamily
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
-HEADING = "## Read\n"
+HEADING = "## Text models\n"
 
 _AXES = {"sections": "`Sections`", "interleaved": "`Interleaved`", "alternate": "`Interleaved`", "text": "text only"}
 
 
-def row(label: str, family: Family) -> str:
+def text_cells(family: Family) -> tuple[str, ...]:
     defaults, kinds = family.defaults, family.by_kind.values()
     bases = dict.fromkeys([*(kind.base for kind in kinds), defaults["rope_theta"]])
     fraction = defaults.get("partial_rotary_factor") or family.parameters.get("partial_rotary_factor")
@@ -20,7 +23,7 @@ def row(label: str, family: Family) -> str:
         f"{'last ' * family.trailing}{fraction} of the head": fraction,
         f"{defaults.get('rotary_dim')} features": defaults.get("rotary_dim"),
         f"`{family.parameters.get('rope_type')}`": family.parameters.get("rope_type"),
-        "rotates the other way": family.reverse,
+        "negative angles": family.reverse,
         _AXES.get(family.axes): family.axes,
         "layers may differ": family.by_kind
         or family.rotates is not Family.rotates
@@ -29,35 +32,43 @@ def row(label: str, family: Family) -> str:
         "checks " + ", ".join(dict.fromkeys(f"`{guard.key}`" for guard in family.guards)): family.guards,
     }
     listed = ", ".join(f"{base:,.0f}" for base in sorted(filter(None, bases))) or "none"
-    return f"| {label} | {family.pairing} | {listed} | {'; '.join(note for note, holds in notes.items() if holds)} |\n"
+    return family.pairing, listed, "; ".join(note for note, holds in notes.items() if holds)
 
 
-def tables() -> str:
-    read: list[str] = []
-    refused: dict[str, list[str]] = {}
-    for name, family in sorted(FAMILIES.items()):
+def vision_cells(family: VisionFamily) -> tuple[str, ...]:
+    order, scale = family.coordinates
+    base = f"{family.defaults['rope_theta']:,.0f}" + ", own frequencies" * bool(family.axis_scaling)
+    return family.pairing, base, ", ".join(order), scale
+
+
+def section(heading: str, columns: tuple[str, ...], table: dict[str, Family], cells) -> str:
+    """Families with the same facts share a line, and refused ones get a table of their own."""
+    read: dict[tuple[str, ...], list[str]] = {}
+    refused: dict[tuple[str, ...], list[str]] = {}
+    for name, family in sorted(table.items()):
         variants = {f"`{name}` ({variant.condition})": variant.family for variant in family.variants}
-        for label, variant in {f"`{name}`": family, **variants}.items():
-            if variant.refusal:
-                refused.setdefault(variant.refusal, []).append(label)
-            else:
-                read.append(row(label, variant))
-    return "".join(
-        [
-            f"{HEADING}\n| `model_type` | pairing | default bases | notes |\n",
-            "| --- | --- | --- | --- |\n",
-            *read,
-            "\n## Refused\n\n| `model_type` | a model... |\n| --- | --- |\n",
-            *(f"| {', '.join(names)} | {reason} |\n" for reason, names in refused.items()),
-        ]
-    )
+        for label, row in {f"`{name}`": family, **variants}.items():
+            lines, facts = (refused, (row.refusal,)) if row.refusal else (read, cells(row))
+            lines.setdefault(facts, []).append(label)
+    return f"{heading}\n{markdown(columns, read)}\n{markdown(('refused', 'a model...'), refused)}"
+
+
+def markdown(columns, lines) -> str:
+    rows = [columns, ("---",) * len(columns), *((", ".join(names), *facts) for facts, names in lines.items())]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def updated_page() -> str:
-    return PAGE.read_text(encoding="utf-8").partition(HEADING)[0] + tables()
+    vision = ("pairing", "default base", "order of `coords`", "scale of `coords`")
+    sections = [
+        section(HEADING, ("`model_type`", "pairing", "default bases", "notes"), FAMILIES, text_cells),
+        section("## Vision towers\n", ("`model_type`", *vision), TOWERS, vision_cells),
+        section("## Diffusion transformers\n", ("`_class_name`", *vision), DIFFUSION, vision_cells),
+    ]
+    return PAGE.read_text(encoding="utf-8").partition(HEADING)[0] + "\n".join(sections)
 
 
-def test_the_docs_list_the_table_of_families():
+def test_the_docs_list_the_tables_of_families():
     assert PAGE.read_text(encoding="utf-8") == updated_page(), "run `python -m tests.configs.test_families`"
 
 

@@ -1,4 +1,4 @@
-"""A model's description, read into `Rope`'s arguments layer by layer."""
+"""Reads a model's config into `Rope`'s arguments layer by layer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from ..plan import check_pairing
 from ..scalars import integer
-from . import reader, sources
+from . import reader, sources, vision
 from .description import ConfigError, Description, Layer
+from .keys import Keys
 
 T = TypeVar("T")
 
@@ -23,7 +24,12 @@ def describe(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Description:
-    """Every layer's RoPE, for any source of `Rope.from_config`, with `overrides` applied."""
+    """Every layer's RoPE, for any source of `Rope.from_config`, with `overrides` applied.
+
+    >>> tower = describe({"model_type": "qwen3_vl_vision", "hidden_size": 1152, "num_heads": 16, "depth": 27})
+    >>> len(tower.layers), tower.layers[0].axes, tower.coordinates.order
+    (27, Axial(pairs=(18, 18)), ('row', 'column'))
+    """
     overrides = overrides or {}
     for name in overrides:
         if name not in _ARGUMENTS:
@@ -32,15 +38,9 @@ def describe(
         check_pairing(overrides["pairing"])
     if part not in (None, "text", "vision"):
         raise ValueError(f"part must be 'text', 'vision' or None, got {part!r}")
-    if part == "vision":
-        raise ConfigError("no vision tower's RoPE is known. Build the Rope by hand")
-    config = sources.load(source, revision, subfolder)
-    if isinstance(config, Path):
-        from . import gguf
-
-        description = gguf.read(config, overrides)
-    else:
-        description = reader.read(config, overrides)
+    if "head_dim" in overrides and integer("head_dim", overrides["head_dim"], 1) > reader.MAX_HEAD_DIM:
+        raise ValueError(f"head_dim must be at most {reader.MAX_HEAD_DIM:,}, got {overrides['head_dim']}")
+    description = _read(sources.load(source, revision, subfolder), part, overrides)
     if not overrides:
         return description
     return replace(description, layers=tuple(_overridden(layer, overrides) for layer in description.layers))
@@ -57,6 +57,21 @@ def build(cls: Callable[..., T], source: Any, layer: int | None, overrides: Mapp
         if overrides:
             raise
         raise ConfigError(f"{description.origin}: its rope_theta and scaling make no valid RoPE: {error}") from error
+
+
+def _read(config: Keys | Path, part: str | None, overrides: Mapping[str, Any]) -> Description:
+    if isinstance(config, Path):
+        if part == "vision":
+            raise ConfigError(f"{config}: only text layers are read from a GGUF file. Give the model's config.json")
+        from . import gguf
+
+        return gguf.read(config, overrides)
+    model = vision.find(config) if part == "vision" else vision.itself(config)
+    if model is None:
+        return reader.read(config, overrides)
+    if part == "text":
+        raise ConfigError(f"{config.origin}: {model.name} has no text layers. Leave part= out, or pass part='vision'")
+    return vision.read(model, overrides)
 
 
 def _overridden(layer: Layer, overrides: Mapping[str, Any]) -> Layer:

@@ -1,18 +1,19 @@
 """What every config reader returns: a model's RoPE, layer by layer."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..axes import Axes
 from ..scaling import Scaling
 
 
 class ConfigError(ValueError):
-    """A model's RoPE cannot be read for certain. The message names the key and the way out."""
+    """A model's RoPE cannot be read for certain. The message names the key, and says what to pass or correct."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer's arguments for `Rope`. `rotary_dim` is None where the rest of the head turns, 0 where none does."""
+    """One layer's arguments for `Rope`. `rotary_dim` is None to rotate the rest of the head, and 0 for no RoPE."""
 
     head_dim: int
     base: float = 10000.0
@@ -23,14 +24,23 @@ class Layer:
     axes: Axes | None = None
 
 
+class Coordinates(NamedTuple):
+    """What an image or video model passes as `coords`."""
+
+    order: tuple[str, ...]
+    """A name for each coordinate, such as `("frame", "row", "column")`."""
+    scale: str
+    """Their unit and origin, in words."""
+
+
 @dataclass(frozen=True)
 class Description:
     origin: str
     """The file or other source, as error messages name it."""
     family: str
-    """`model_type`, or a GGUF file's architecture."""
+    """`model_type`, a diffusers model's `_class_name`, or a GGUF file's architecture."""
     layers: tuple[Layer, ...]
-    """One for each layer of the text model."""
+    """One for each layer."""
     kinds: tuple[str, ...]
     """Each layer's kind, such as `sliding_attention`."""
     trained_length: int | None = None
@@ -39,4 +49,8 @@ class Description:
     permuted: bool = False
     """A converter reordered the q and k weights, so the pairing differs from the original model's."""
     counted: bool = True
-    """False if the config does not say how many layers there are. They are then alike, and `layers` holds one."""
+    """False if the number of layers is not read. They are then alike, and `layers` holds one."""
+    part: str = "text"
+    """`vision` for a vision tower or a diffusion transformer."""
+    coordinates: Coordinates | None = None
+    """None for text layers."""

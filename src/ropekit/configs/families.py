@@ -1,9 +1,9 @@
-"""The table of families, by `model_type`. The tests compare each row with that family's code in transformers."""
+"""The table of text families, by `model_type`. The tests compare each row that transformers ships with its code."""
 
 from typing import Any
 
 from . import patterns, scaling_keys
-from .family import Family, Guard, Kind, ScalingKey, Variant
+from .family import Family, Guard, Kind, ScalingKey, Variant, rows
 from .keys import Keys
 from .patterns import FULL, INDEXED, LINEAR, SLIDING, coded, cycle, every, every_from_last, listed, required
 from .scalings import GTE_NTK
@@ -88,10 +88,6 @@ def _is_baichuan_13b(config: Keys) -> bool:
 def _mpt_has_rope(config: Keys, implementation: str | None = None) -> bool:
     stated = config.at("attn_config.rope_impl")
     return _is(config, "attn_config.rope", True) and implementation in (None, stated and stated.raw)
-
-
-def _rows(*groups: tuple[str, Family]) -> dict[str, Family]:
-    return {name: family for names, family in groups for name in names.split()}
 
 
 _LATENT_NAMES = {"head_dim": ("qk_rope_head_dim",)}
@@ -192,7 +188,7 @@ _PARAMS = _META.but(
     )
 )
 
-FAMILIES: dict[str, Family] = _rows(
+FAMILIES: dict[str, Family] = rows(
     # The whole head is rotated, in every layer.
     (
         """arcee aria_text chameleon deepseek_ocr2_text diffllama doge dots1 esmc eurobert falcon_h1
@@ -235,7 +231,11 @@ FAMILIES: dict[str, Family] = _rows(
         _half().but(
             # The base is a constant in the model's code, and XVERSE-13B-256K has another one.
             variants=(
-                Variant("past 16K", lambda config: _number(config, "max_position_embeddings") > 16384, _half(None)),
+                Variant(
+                    "longer than 16K tokens",
+                    lambda config: _number(config, "max_position_embeddings") > 16384,
+                    _half(None),
+                ),
             )
         ),
     ),

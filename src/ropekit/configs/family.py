@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..scaling import Scaling
 from .keys import Keys, Value
 from .patterns import KindRule, RopeRule, flagged
+
+F = TypeVar("F", bound="Family")
 
 NAMES: Mapping[str, tuple[str, ...]] = {
     "hidden_size": ("hidden_size", "n_embd", "n_embed"),
@@ -79,7 +81,7 @@ class Family:
     pairing: str = "half"
     defaults: Mapping[str, Any] = field(default_factory=lambda: {"rope_theta": 10000.0})
     """Values for missing keys."""
-    sizes: tuple[int, int, int] | None = None
+    sizes: tuple[int, ...] | None = None
     """Default `hidden_size`, `num_attention_heads` and `max_position_embeddings`, which a nested config may omit."""
     names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a setting, the keys that state it, in place of those in `NAMES`."""
@@ -120,11 +122,11 @@ class Family:
     refusal: str | None = None
     """Why no config of this family can be read."""
 
-    def given(self, **defaults: Any) -> "Family":
+    def given(self: F, **defaults: Any) -> F:
         """The same family with more defaults."""
         return replace(self, defaults={**self.defaults, **defaults})
 
-    def but(self, **fields: Any) -> "Family":
+    def but(self: F, **fields: Any) -> F:
         return replace(self, **fields)
 
     def variant_for(self, config: Keys) -> "Family":
@@ -134,7 +136,7 @@ class Family:
         """`config` with this family's names and defaults."""
         # transformers 4 left default values out of nested configs. At the top, missing sizes mean a broken file.
         keys = ("hidden_size", "num_attention_heads", "max_position_embeddings")
-        sizes = dict(zip(keys, self.sizes, strict=True)) if self.sizes and config.path else {}
+        sizes = dict(zip(keys, self.sizes, strict=False)) if self.sizes and config.path else {}
         return replace(config, names={**NAMES, **self.names}, defaults={**sizes, **self.defaults})
 
     def known_keys(self) -> set[str]:
@@ -152,6 +154,11 @@ class Family:
             "rope_interleave" if self.latent else None,
         }
         return {key for key in keys if key}
+
+
+def rows(*groups: tuple[str, F]) -> dict[str, F]:
+    """A table from groups of names, separated by spaces, that share a row."""
+    return {name: family for names, family in groups for name in names.split()}
 
 
 _READ_EVERYWHERE = {

@@ -50,7 +50,7 @@ class Architecture:
     """The kind of a layer without attention."""
     needs_divisors: bool = False
     switch: str | None = None
-    """A key that turns RoPE off when it is false."""
+    """A key that switches RoPE off when it is false."""
     log_multiplier: str | None = None
     """What YaRN's log multiplier scales: `"softmax"` (DeepSeek) or the `"magnitude"` of cos and sin (Mistral)."""
 

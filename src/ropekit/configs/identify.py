@@ -11,7 +11,15 @@ from .keys import Keys
 
 MAX_DEPTH = 8
 
-_TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config", "decoder_config", "decoder")
+_TEXT_KEYS = (
+    "text_config",
+    "thinker_config",
+    "llm_config",
+    "language_config",
+    "decoder_config",
+    "decoder",
+    "vlm_config",
+)
 _POSITION_KEY = re.compile(r"(?<![a-z])(m?rope|rotary|alibi|xpos)|ntk")
 
 
@@ -74,12 +82,30 @@ def _descend(config: Keys) -> tuple[str, Keys, list[Keys]]:
     raise ConfigError(f"{config.origin}: text_config is nested more than {MAX_DEPTH} deep")
 
 
+def _takes_images(config: Keys) -> bool:
+    """Such a model's RoPE usually has axes, which a pairing alone would leave out."""
+    marks = ("patch_size", "image_size", "_class_name", "_use_default_values")
+    parameters = config.raw.get("rope_parameters")
+    is_axial = isinstance(parameters, Mapping) and parameters.get("rope_type") == "axial"
+    return is_axial or (any(map(config.get, marks)) and not any(map(config.get, ("vocab_size", "vision_config"))))
+
+
 def _unknown(model_type: str, config: Keys, overrides: Mapping[str, Any]) -> Family:
     subject = f"{config.origin}: {config.path}model_type " + (
         f"{model_type!r} is unknown" if model_type else "is missing"
     )
+    if class_name := config.get("_class_name"):
+        subject = f"{config.origin}: {class_name}, an unknown model"
     position_keys = [key for key in config if _POSITION_KEY.search(key)]
+    if _takes_images(config) and not {"pairing", "axes"} <= set(overrides):
+        hint = "" if model_type or class_name else " For a diffusers model, pass the model itself and not its config."
+        raise ConfigError(
+            f"{subject}, and its keys are those of an image or video model, which may have no RoPE.{hint} Look in the "
+            "model's code, and pass both pairing= and axes= (None if it counts its tokens in one sequence)"
+        )
     if "pairing" not in overrides:
+        if config.get("vision_config"):
+            subject += " (for its vision tower, pass part='vision')"
         doubt = "" if position_keys else ", and no key speaks of RoPE, so the model may have no RoPE"
         raise ConfigError(
             f"{subject}{doubt}. No config says how features pair: look in the model's code, and pass "

@@ -87,7 +87,7 @@ def _layer(config: Keys, family: Family, form: _Form, overrides: Overrides) -> L
     parameters = gather(config, family, form.kind, kind, form.scaled, form.own_values)
     if parameters is None or not (width := _width(parameters, family, head_dim, overrides)):
         return identity
-    base = positive("base", overrides["base"]) if "base" in overrides else _base(parameters, family)
+    base = positive("base", overrides["base"]) if "base" in overrides else read_base(parameters, family)
     scaling = None if "scaling" in overrides else read_scaling(parameters, family, width // 2)
     if "base" not in overrides and "scaling" not in overrides:
         base *= base_multiplier(parameters)
@@ -128,9 +128,7 @@ def read_head_dim(config: Keys, overrides: Overrides, *, latent: bool = False) -
     except ConfigError:
         if "head_dim" not in overrides:
             raise
-    if (head_dim := integer("head_dim", overrides["head_dim"], 1)) > MAX_HEAD_DIM:
-        raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM:,}, got {head_dim}")
-    return head_dim
+    return int(overrides["head_dim"])
 
 
 def _stated_head_dim(config: Keys, latent: bool) -> int:
@@ -175,7 +173,7 @@ def _width(parameters: Parameters, family: Family, head_dim: int, overrides: Ove
     return width
 
 
-def _base(parameters: Parameters, family: Family) -> float:
+def read_base(parameters: Parameters, family: Family) -> float:
     config = parameters.config
     # Some configs switch RoPE off with a null base, so that is not given the family's default.
     null = config.is_null(config.names[BASE][0]) or any(section.is_null(BASE) for section in parameters.sections)

@@ -40,9 +40,12 @@ def load(source: Any, revision: str | None, subfolder: str | os.PathLike[str] | 
         return Keys("config", source)
     if hasattr(source, "to_dict") and not isinstance(source, type):
         return Keys(type(source).__name__, source.to_dict())
+    # A diffusers model that was built, not loaded, has no `_class_name` in its config.
+    if isinstance(config := getattr(source, "config", None), Mapping):
+        return Keys(type(source).__name__, {"_class_name": type(source).__name__, **config})
     raise TypeError(
-        "source must be a dict, a config.json, a model folder, a .gguf file, a Hub id or a transformers config "
-        f"(model.config), got a {type(source).__name__}"
+        "source must be a dict, a config.json, a model folder, a .gguf file, a Hub id, a diffusers model or a "
+        f"transformers config (model.config), got a {type(source).__name__}"
     )
 
 
