@@ -9,7 +9,7 @@ from accelerate.hooks import attach_align_device_hook
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache, cache_utils
 
-from ropekit import hf
+from ropekit import Rope, hf
 from ropekit.scaling import DynamicNTK, Linear, LongRope, Yarn
 from tests.hf.small import (
     CACHE,
@@ -242,6 +242,25 @@ def test_a_model_that_changes_past_a_length_is_cut_and_joined_below_it_only(caus
         hf.cut_cache(model, read(model, IDS[:, :17]), 0, 4)
     with pytest.raises(hf.PatchError, match=f"{cause}.*records no positions"):
         hf.shift_cache(model, first, 1)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(
+    "scaling",
+    [DynamicNTK(8, 16), LongRope([1.5] * 16, [4.0] * 16, 16, factor=4)],
+    ids=lambda scaling: type(scaling).__name__,
+)
+def test_converted_keys_let_a_cache_cross_the_trained_length(scaling, patched):
+    stock = scaled(scaling)
+    model = changed(stock, hf.patch) if patched else copy.deepcopy(stock)
+    rope, stale, converted = Rope.from_config(model.config), read(model, IDS[:, :15]), read(model, IDS[:, :15])
+    for length in range(16, 21):
+        layer = converted.layers[0]
+        layer.keys = rope.for_length(length - 1).convert(layer.keys, rope.for_length(length), layout="bhsd")
+        token, afresh = IDS[:, length - 1 : length], outputs(stock, 0, IDS[:, :length])[:, -1:]
+        assert distance(run(model, token, length - 1, **{CACHE: converted}).logits, afresh) < ROUNDING
+        error = distance(run(model, token, length - 1, **{CACHE: stale}).logits, afresh)
+        assert error < ROUNDING if length == 16 else error > 100 * ROUNDING
 
 
 @each_call
