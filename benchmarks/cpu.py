@@ -14,7 +14,7 @@ import ropekit
 from ropekit import Rope
 from ropekit.axes import Sections
 
-from . import peers
+from . import fused, peers
 from .harness import BASE, HEADS, SIZES, Setting, Table, checked, eager, race
 
 LONG = ("512", "4,096")
@@ -170,6 +170,10 @@ def first_call():
 PARTS = {
     "peers": against_peers,
     "limit": against_the_limit,
+    "new": fused.new_lengths,
+    "norm": fused.norms,
+    "alone": fused.compiled_alone,
+    "cache": fused.cache_writes,
     "lengths": lengths_and_positions,
     "threads": between_matrix_products,
     "learned": learned_angles,

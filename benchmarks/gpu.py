@@ -1,6 +1,8 @@
 """The GPU benchmark: `make bench-gpu`. Peers that are not installed are left out."""
 
 import sys
+import time
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import product
 
@@ -8,6 +10,7 @@ import torch
 
 from ropekit import Rope
 
+from . import fused
 from .harness import BASE, Copy, Setting, Table, checked, compiled, eager, race
 
 
@@ -89,6 +92,15 @@ def event_clock():
     return clock
 
 
+def host_clock(call, repeats):
+    """Times how long the host takes to queue a call, in runs too short to fill the device's queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(20):
+        call()
+    return (time.perf_counter() - start) / 20
+
+
 def launches(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
@@ -112,6 +124,14 @@ def main():
         for size, dtype in product(("1 token", "32 x 1", "512", "4,096", "32,768"), (torch.bfloat16, torch.float32)):
             setting = Setting(size, dtype, mode=mode, device="cuda")
             table.row(setting.label, race(entrants(setting, makers), rounds=50, clock=clock))
+    table = Table("Host time", list(makers), [("ropekit", "eager")])
+    for size, mode in product(("1 token", "32 x 1"), ("forward", "in place")):
+        setting = Setting(size, torch.bfloat16, mode=mode, device="cuda")
+        calls = entrants(setting, makers) | entrants(replace(setting, mode="forward"), {"eager": formula})
+        table.row(f"{setting.label}, {mode}", race(calls, rounds=50, clock=host_clock))
+    fused.new_lengths("cuda")
+    for part in (fused.norms, fused.compiled_alone, fused.cache_writes):
+        part("cuda", (*fused.SIZES, "32,768"), rounds=50, clock=clock)
     one_token = entrants(Setting("1 token", torch.bfloat16, device="cuda"), {"ropekit": ropekit})["ropekit"]
     print(f"\nLaunches for one token: {launches(one_token)}")
 

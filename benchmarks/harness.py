@@ -136,6 +136,10 @@ def race(calls, rounds=15, clock=wall_clock, seconds=0.004):
     for _ in range(rounds):
         for name, call in calls.items():
             samples[name].append(clock(call, repeats[name]))
+    return summary(samples)
+
+
+def summary(samples):
     quartiles = {name: statistics.quantiles(times) for name, times in samples.items()}
     return {name: (median, (high - low) / 2) for name, (low, median, high) in quartiles.items()}
 

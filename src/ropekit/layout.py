@@ -60,7 +60,7 @@ def in_layout(x: Array, layout: str) -> Array:
 def _permute(x: Array, order: list[int]) -> Array:
     if order == sorted(order):
         return x
-    return x.permute(order) if hasattr(x, "permute") else x.transpose(order)
+    return x.permute(order) if hasattr(x, "is_cuda") else x.transpose(order)
 
 
 def _index(x: Array, index: list[Any]) -> Array:

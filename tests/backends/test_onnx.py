@@ -62,6 +62,16 @@ def test_an_export_has_dynamic_batch_and_length_and_is_exact_at_any_position(ops
             assert_near(theirs, ours, 1e-5)
 
 
+def test_the_torchscript_exporter_is_exact_at_negative_positions(tmp_path):
+    x, ids = torch.ones(3, 4), torch.tensor([-5, -(2**31) + 1, 2**31 - 1])
+    torch.onnx.export(
+        Model(lambda x, ids: Rope(4)(x, layout="sd", positions=ids)), ([x, ids],), tmp_path / "m", dynamo=False
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "m")
+    (out,) = session.run(None, {i.name: t.numpy() for i, t in zip(session.get_inputs(), (x, ids), strict=True)})
+    assert_near(out, oracle.rotated(x, ids))
+
+
 def test_default_positions_may_start_at_a_cache_of_dynamic_length():
     def fn(x, cache):
         return Rope(4)(x, layout="sd", offset=cache.shape[0])

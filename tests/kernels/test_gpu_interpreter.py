@@ -68,7 +68,9 @@ def test_one_preparation_serves_every_length_batch_and_alignment():
 
 def test_arguments_are_positional_and_an_attention_factor_is_no_compile_time_constant(cuda, monkeypatch):
     launched, kernel = [], cuda.gpu.entries.rotate_kernel
-    monkeypatch.setattr(kernel, "run", lambda *values, grid, warmup, **named: launched.append((values, named)))
+    monkeypatch.setattr(
+        type(kernel), "__getitem__", lambda *_: lambda *values, **named: launched.append((values, named))
+    )
     monkeypatch.setattr(torch.cuda, "device", None)  # the device is the current one, so it must not be switched
     for factor in (2, 8):
         Rope(8, scaling=Yarn(factor, 64))(torch.ones(1, 8), layout="sd")

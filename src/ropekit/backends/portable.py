@@ -85,7 +85,7 @@ def make_tables(arrays: Arrays, call: Call) -> Tables:
     places, offset, rotates = _positions(arrays, call)
     low = places.low + offset.low
     high = places.high + offset.high + low // 65536
-    digits = [low % 256, low // 256 % 256, high % 256, high // 256, *places.fraction]  # the fourth is signed
+    digits = [low % 256, low // 256 % 256, high % 256, _quotient(high, 256), *places.fraction]  # the fourth is signed
     digits = [arrays.cast(digit, dtype) for digit in digits]
     if sources.coords is not None:
         digits = [digit[..., list(plan.angles.axes)] for digit in digits]
@@ -138,13 +138,18 @@ def split(arrays: Arrays, places: Any) -> Split:
     if dtype_name(places) in INTEGERS:
         wide = dtype_name(places) in ("int64", "uint64", "uint32")
         whole = arrays.divisible(places) if wide else arrays.cast(places, "int32")
-        high = whole // 65536
+        high = _quotient(whole, 65536)
     else:
         whole = places.round()
         high, rest = arrays.xp.floor(whole / 65536), (places - whole) * 256
         finer = (rest - rest.round()) * 256
         fraction = [rest.round(), finer.round(), finer - finer.round()]
     return Split(arrays.cast(high, "int32"), arrays.cast(whole - high * 65536, "int32"), tuple(fraction))
+
+
+def _quotient(x: Array, divisor: int) -> Array:
+    """Rounded down. PyTorch's older ONNX exporter rounds `//` toward zero."""
+    return (x - x % divisor) // divisor
 
 
 def _spread(array: Array, name: str) -> Array:

@@ -43,8 +43,10 @@ def cos_sin(
         axis, wanted = 0, live
         if PER_AXIS:
             axis, wanted = tl.load(phases_ptr + 4 * pair + 3, pair < PAIRS, 0), live & (pair < PAIRS)
-        strides = positions_row_stride, positions_token_stride, positions_axis_stride
-        place = tl.load(at(positions_ptr, row, token, axis, strides[0], strides[1], strides[2], 1), wanted, 0)
+        cells = at(
+            positions_ptr, row, token, axis, positions_row_stride, positions_token_stride, positions_axis_stride, 1
+        )
+        place = tl.load(cells, wanted, 0)
     cos, sin = _at_positions(phases_ptr + 4 * pair, pair < PAIRS, place, start, from_bits(magnitude_bits, REAL), REAL)
     return cos, sin, rotates
 

@@ -19,7 +19,7 @@ def at(
     """Strides are in bytes. Counting in `ALIGN` bytes, which divide them all, proves that wide loads are aligned."""
     SIZE: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth // 8
     # No more than 8 elements, or float8 would be spread over the threads differently from its 16-bit source.
-    UNIT: tl.constexpr = SIZE if ALIGN < SIZE else ALIGN if ALIGN < 8 * SIZE else 8 * SIZE
+    UNIT: tl.constexpr = SIZE if SIZE > ALIGN else ALIGN if SIZE * 8 > ALIGN else SIZE * 8
     units = row * (row_stride // UNIT) + token * (token_stride // UNIT) + head * (head_stride // UNIT)
     return ptr + units * (UNIT // SIZE)
 
