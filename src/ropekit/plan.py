@@ -9,6 +9,9 @@ from .scalars import integer
 POSITION_LIMIT = 2**31
 """Accuracy is promised for positions of a smaller size than this."""
 
+MAX_HEAD_DIM = 65_536
+"""Far above any real head. Making the exact frequencies takes time and memory for each pair."""
+
 PAIRINGS = ("half", "adjacent", "half_per_axis")
 
 _VERSION = "ropekit-plan-1"

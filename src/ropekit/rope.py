@@ -13,15 +13,12 @@ from .call import NO_SOURCES, Call, Sources, Store, as_norms, as_outs, split_off
 from .kv_cache import KVCache
 from .layout import Array
 from .norm import RMSNorm
-from .plan import Angles, Plan, check_pairing
+from .plan import MAX_HEAD_DIM, Angles, Plan, check_pairing
 from .scalars import integer, positive, store
 from .scaling import Scaling
 
 X = TypeVar("X")
 Norms: TypeAlias = tuple[RMSNorm | None, ...] | None
-
-MAX_HEAD_DIM = 65_536
-"""Far above any real head. Making the exact frequencies takes time and memory for each pair."""
 
 
 class _Plans(NamedTuple):

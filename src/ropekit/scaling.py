@@ -22,6 +22,7 @@ __all__ = [
     "PerAxis",
     "Proportional",
     "Scaling",
+    "SteppedNTK",
     "Yarn",
 ]
 
@@ -97,6 +98,24 @@ class DynamicNTK(Scaling):
         if factor == math.inf:
             raise ValueError(f"{self!r} overflows float64 at a length of {n}")
         return NTK(factor)
+
+
+@dataclass(frozen=True)
+class SteppedNTK(Scaling):
+    """Qwen 1's dynamic NTK: no scaling up to `trained_length`, then `NTK(3)`, `NTK(7)`, ... as the length doubles.
+
+    >>> SteppedNTK(8192).for_length(20_000)
+    NTK(factor=7.0)
+    """
+
+    trained_length: int
+
+    def __post_init__(self) -> None:
+        store(self, trained_length=integer("trained_length", self.trained_length, 1))
+
+    def for_length(self, n: int) -> NTK | None:
+        doublings = (max(n - 1, 0) // self.trained_length).bit_length()
+        return NTK(2 ** (doublings + 1) - 1) if doublings else None
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ import pytest
 from ropekit import ConfigError, Rope
 from ropekit.axes import Interleaved
 from ropekit.configs import describe
-from ropekit.configs.scaling_keys import SteppedNTK
-from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Yarn
+from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, SteppedNTK, Yarn
 from tests.configs.samples import YARN, config
 
 FOLDER = os.environ.get("ROPEKIT_TEST_MORE_CONFIGS")

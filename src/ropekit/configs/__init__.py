@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..plan import check_pairing
+from ..plan import MAX_HEAD_DIM, check_pairing
 from ..scalars import integer
 from . import reader, sources, vision
 from .description import ConfigError, Description, Layer
@@ -38,8 +38,8 @@ def describe(
         check_pairing(overrides["pairing"])
     if part not in (None, "text", "vision"):
         raise ValueError(f"part must be 'text', 'vision' or None, got {part!r}")
-    if "head_dim" in overrides and integer("head_dim", overrides["head_dim"], 1) > reader.MAX_HEAD_DIM:
-        raise ValueError(f"head_dim must be at most {reader.MAX_HEAD_DIM:,}, got {overrides['head_dim']}")
+    if "head_dim" in overrides and integer("head_dim", overrides["head_dim"], 1) > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM:,}, got {overrides['head_dim']}")
     description = _read(sources.load(source, revision, subfolder), part, overrides)
     if not overrides:
         return description

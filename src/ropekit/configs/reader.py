@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..axes import Axes, Interleaved, Sections
+from ..plan import MAX_HEAD_DIM
 from ..scalars import integer, positive
 from ..scaling import Frequencies, Scaling, Yarn
 from . import layers, stray_keys
@@ -18,7 +19,6 @@ from .parameters import BASE, FRACTION, MAX_LENGTH, TRAINED_LENGTH, Parameters, 
 from .patterns import FULL
 from .scalings import base_multiplier, read_fraction, read_scaling
 
-MAX_HEAD_DIM = 65_536
 MAX_FORMS = 64
 
 Overrides = Mapping[str, Any]

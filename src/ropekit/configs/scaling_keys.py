@@ -1,28 +1,7 @@
 """Scalings that a family states in a key of its own, not in `rope_scaling`."""
 
-from dataclasses import dataclass
-
-from ..scalars import integer, store
-from ..scaling import NTK, DynamicNTK, Linear, Scaling, Yarn
+from ..scaling import DynamicNTK, Linear, Scaling, SteppedNTK, Yarn
 from .keys import Keys, Value
-
-
-@dataclass(frozen=True)
-class SteppedNTK(Scaling):
-    """Qwen 1's dynamic NTK: no scaling up to `trained_length`, then `NTK(3)`, `NTK(7)`, ... as the length doubles.
-
-    >>> SteppedNTK(8192).for_length(20_000)
-    NTK(factor=7.0)
-    """
-
-    trained_length: int
-
-    def __post_init__(self) -> None:
-        store(self, trained_length=integer("trained_length", self.trained_length, 1))
-
-    def for_length(self, n: int) -> NTK | None:
-        doublings = (max(n - 1, 0) // self.trained_length).bit_length()
-        return NTK(2 ** (doublings + 1) - 1) if doublings else None
 
 
 def qwen(switch: Value, config: Keys) -> Scaling | None:

@@ -89,7 +89,7 @@ def _at_positions(
         whole = place.to(tl.int64)
         rest = place - whole.to(place.dtype)
         phase = (whole + start).to(tl.uint64) * turns
-        if tl.float64 == REAL:
+        if REAL == tl.float64:
             more = rest * tl.load(phases + 1, exists, 0).to(tl.float64, bitcast=True)
             phase += ((more - tl.floor(more)) * 2.0**62).to(tl.int64).to(tl.uint64) << 2
         else:
@@ -101,14 +101,14 @@ def _at_positions(
     # Taylor series serve within an eighth of a turn of the nearest quarter. The device's own sine is either coarse
     # or has a float64 path.
     top = (phase >> 32).to(tl.uint32)
-    if tl.float64 == REAL:
+    if REAL == tl.float64:
         angle = (phase << 2).to(tl.int64, bitcast=True).to(REAL) * tl.full((1, 1, 1), _TAU / 2**66, REAL)
     else:
         angle = (top << 2).to(tl.int32, bitcast=True).to(REAL) * (_TAU / 2**34)
     square = angle * angle
     cos = tl.full(angle.shape, 1, REAL)
     sin = cos
-    for n in tl.static_range(14 if tl.float64 == REAL else 8, 0, -2):
+    for n in tl.static_range(14 if REAL == tl.float64 else 8, 0, -2):
         cos = 1 - cos * (square * tl.full((1, 1, 1), 1 / (n * (n - 1)), REAL))
         sin = 1 - sin * (square * tl.full((1, 1, 1), 1 / (n * (n + 1)), REAL))
     sin *= angle

@@ -17,7 +17,8 @@ def at(
     row_stride: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, ALIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Strides are in bytes. Counting in `ALIGN` bytes, which divide them all, proves that wide loads are aligned."""
-    SIZE: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth // 8
+    BITS: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth
+    SIZE: tl.constexpr = BITS // 8
     # No more than 8 elements, or float8 would be spread over the threads differently from its 16-bit source.
     UNIT: tl.constexpr = SIZE if SIZE > ALIGN else ALIGN if SIZE * 8 > ALIGN else SIZE * 8
     units = row * (row_stride // UNIT) + token * (token_stride // UNIT) + head * (head_stride // UNIT)
@@ -28,7 +29,7 @@ def at(
 def from_bits(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
     """A float argument. It travels as an integer, since Triton would round a Python float to float32."""
     bits = tl.zeros((1, 1, 1), tl.int64) + bits
-    return (bits if tl.float64 == REAL else bits.to(tl.int32)).to(REAL, bitcast=True)
+    return (bits if REAL == tl.float64 else bits.to(tl.int32)).to(REAL, bitcast=True)
 
 
 @triton.jit

@@ -28,6 +28,7 @@ def norm_gradients(
     REAL: tl.constexpr = cos.dtype
     PASSES: tl.constexpr = 2 if ACROSS_HEADS & NORM_FLAGS else 1
     END: tl.constexpr = START + 2 * PAIRS
+    DTYPE: tl.constexpr = out.dtype.element_ty
     if weight_ptr is not None:
         tile = tl.program_id(0).to(tl.int64)
         weight_grad_ptr += HEAD_DIM * (tile * heads if WEIGHT_BY_HEAD else tile * BACKWARD_RUNS + tl.program_id(1))
@@ -73,7 +74,6 @@ def norm_gradients(
                 r = tl.where(inside, r, 0)  # with eps of 0, the r of an absent head is infinite
                 target = at(out, 0, 0, head, 0, 0, out_head_stride, ALIGN)
                 dx_a, dx_b = weighted_a * r - x_a * slope, weighted_b * r - x_b * slope
-                DTYPE: tl.constexpr = out.dtype.element_ty
                 store_pairs(target + START, inside, dx_a.to(DTYPE), dx_b.to(DTYPE), PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
                 sums = None
                 if weight_ptr is not None:
