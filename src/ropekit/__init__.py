@@ -6,7 +6,7 @@ from types import ModuleType
 
 from . import axes, flat, positions, scaling, weights
 from .configs.description import ConfigError
-from .diagnosis import diagnose
+from .diagnosis import diagnose, diagnose_arrays
 from .kv_cache import KVCache
 from .norm import RMSNorm
 from .rope import Rope, rotate
@@ -19,6 +19,7 @@ __all__ = [
     "Rope",
     "axes",
     "diagnose",
+    "diagnose_arrays",
     "flat",
     "positions",
     "rotate",

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 
-def ladder(dim=64, base=10000.0):
+def inv_freq(dim=64, base=10000.0):
     return base ** (-np.arange(0, dim, 2) / dim)
 
 
-def turn(x, cos, sin, pairing="half"):
+def apply(x, cos, sin, pairing="half"):
     """Rotates the leading features of `x`, for NumPy and PyTorch alike."""
     n = cos.shape[-1]
     first, second = (slice(0, n), slice(n, 2 * n)) if pairing == "half" else (slice(0, 2 * n, 2), slice(1, 2 * n, 2))
@@ -20,23 +20,23 @@ def turn(x, cos, sin, pairing="half"):
 
 def port(frequencies=None, pairing="half", magnitude=1.0, place=lambda positions: positions):
     """For NumPy, in float64, with the sequence as the last axis but one."""
-    frequencies = ladder() if frequencies is None else frequencies
+    frequencies = inv_freq() if frequencies is None else frequencies
 
     def fn(x, positions):
         angles = place(positions)[..., None] * frequencies
-        return turn(x.astype(np.float64), magnitude * np.cos(angles), magnitude * np.sin(angles), pairing)
+        return apply(x.astype(np.float64), magnitude * np.cos(angles), magnitude * np.sin(angles), pairing)
 
     return fn
 
 
 def torch_port(frequencies=None, *, x=torch.float32, stored=torch.float32, places=torch.float32, angles=torch.float32):
     """For PyTorch, with a dtype for each value."""
-    frequencies = torch.tensor(ladder() if frequencies is None else frequencies).to(stored)
+    frequencies = torch.tensor(inv_freq() if frequencies is None else frequencies).to(stored)
     dtype = x
 
     def fn(x, positions):
         product = torch.outer(positions.to(places).to(angles), frequencies.to(angles))
-        return turn(x.to(dtype), product.cos().to(dtype), product.sin().to(dtype))
+        return apply(x.to(dtype), product.cos().to(dtype), product.sin().to(dtype))
 
     return fn
 

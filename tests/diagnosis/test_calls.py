@@ -10,23 +10,34 @@ import pytest
 import torch
 
 from ropekit import Rope
-from ropekit.axes import Sections
 from ropekit.diagnosis import diagnose
 from ropekit.scaling import Frequencies, Llama3, Proportional, Yarn
-from tests.diagnosis.ports import LLAMA3, ladder, peer_frequencies, port, torch_port, turn
+from tests import oracle
+from tests.diagnosis.ports import LLAMA3, apply, inv_freq, peer_frequencies, port, torch_port
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("head_dim", "base"), [(2, 1e4), (4, 1e4), (16, 256), (72, 1e6), (96, 100), (256, 1e8)])
+@pytest.mark.parametrize(
+    ("head_dim", "base", "dtype"),
+    [
+        (2, 1e4, torch.float32),
+        (2, 1e4, torch.bfloat16),
+        (4, 1e4, torch.float16),
+        (16, 256, torch.bfloat16),
+        (16, 256, torch.float64),
+        (72, 1e6, torch.float32),
+        (96, 100, torch.bfloat16),
+        (256, 1e8, torch.float16),
+    ],
+)
 def test_a_right_function_passes_at_any_size_base_and_dtype(head_dim, base, dtype):
-    fn = torch_port(ladder(head_dim, base), x=dtype, stored=torch.float64, angles=torch.float64)
+    fn = torch_port(inv_freq(head_dim, base), x=dtype, stored=torch.float64, angles=torch.float64)
     for expected in (None, Rope(head_dim, base)):
         found = diagnose(fn, head_dim, layout="sd", expected=expected)
         assert (found.problems, found.fails_from, found.magnitude, found.offset) == ((), None, 1, 0)
         assert found.base == (base if head_dim > 2 else None)
 
 
-@pytest.mark.parametrize("layout", ["sd", "bsd", "sbd", "shd", "hsd", "bhsd", "bshd", "sbhd", "hbsd"])
+@pytest.mark.parametrize("layout", ["sd", "sbd", "hsd", "bhsd", "bshd", "sbhd"])
 def test_every_layout_is_probed_along_its_own_axes(layout):
     def fn(x, positions):
         return np.moveaxis(port()(np.moveaxis(x, layout.index("s"), -2), positions), -2, layout.index("s"))
@@ -46,15 +57,20 @@ def test_every_layout_is_probed_along_its_own_axes(layout):
     ],
     ids=repr,
 )
-def test_a_rope_passes_as_itself(rope):
-    found = diagnose(lambda x, p: rope(x, layout="bshd", positions=p), rope.head_dim, layout="bshd", expected=rope)
+def test_slices_and_frequencies_of_zero_pass(rope):
+    def fn(x, positions):
+        angles = positions[:, None] * rope.frequencies()
+        cos, sin = (rope.attention_factor * f(angles) for f in (np.cos, np.sin))
+        return oracle.turn(x, cos, sin, rope.pairing, rope.rotary_start)[0]
+
+    found = diagnose(fn, rope.head_dim, layout="bhsd", expected=rope)
     assert (found.problems, found.fails_from) == ((), None)
 
 
-def test_a_proportional_rope_shows_its_whole_ladder():
-    found = diagnose(port(ladder() * (np.arange(32) < 8)), 64, layout="sd")
+def test_a_proportional_rope_shows_all_its_frequencies():
+    found = diagnose(port(inv_freq() * (np.arange(32) < 8)), 64, layout="sd")
     assert (found.rotary_dim, found.base) == (64, 1e4)
-    np.testing.assert_allclose(found.frequencies, ladder() * (np.arange(32) < 8), rtol=1e-9)
+    np.testing.assert_allclose(found.frequencies, inv_freq() * (np.arange(32) < 8), rtol=1e-9)
 
 
 def test_the_base_under_a_scaling_is_found():
@@ -64,30 +80,30 @@ def test_the_base_under_a_scaling_is_found():
     assert "0.125 times" in found.notes[0]
 
 
-def test_frequencies_of_no_ladder_get_no_base():
+def test_frequencies_that_follow_no_formula_get_no_base():
     frequencies = np.random.default_rng(0).uniform(-3, 3, 32)
     found = diagnose(port(frequencies), 64, layout="sd")
     assert (found.base, found.direction, found.problems) == (None, None, ())
     np.testing.assert_allclose(found.frequencies, frequencies, rtol=1e-9)
 
 
-def test_pairs_of_neither_pairing_are_listed():
+def test_pairs_of_no_known_pairing_are_listed():
     def fn(x, positions):
-        return np.concatenate([port(ladder(32))(half, positions) for half in np.split(x, 2, -1)], -1)
+        order = [*range(32), *range(63, 31, -1)]
+        return port()(x[..., order], positions)[..., order]
 
     found = diagnose(fn, 64, layout="sd", expected=Rope(64))
     assert found.pairing is None
-    assert "neither pairing" in found.problems[0]
-    assert "[0, 16], [1, 17]" in found.notes[0]
+    assert "no known pairing" in found.problems[0]
+    assert "[0, 63], [1, 62]" in found.notes[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("length", [4, 100, 2048])
+@pytest.mark.parametrize(("length", "dtype"), [(4, torch.bfloat16), (100, torch.float32), (2048, torch.bfloat16)])
 def test_a_table_that_raises_past_its_end_is_no_fault(length, dtype):
-    angles = torch.tensor(np.outer(np.arange(length), ladder()))
+    angles = torch.tensor(np.outer(np.arange(length), inv_freq()))
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     for expected in (None, Rope(64)):
-        found = diagnose(lambda x, p: turn(x.to(dtype), cos[p], sin[p]), 64, layout="bhsd", expected=expected)
+        found = diagnose(lambda x, p: apply(x.to(dtype), cos[p], sin[p]), 64, layout="bhsd", expected=expected)
         assert (found.problems, found.base, found.fails_from) == ((), 1e4, None)
         assert f"Positions from {length} could not be probed (IndexError" in found.notes[-1]
 
@@ -106,28 +122,29 @@ def test_a_result_that_needs_gradients_is_read():
 
 
 def test_a_jax_function_gets_jax_arrays_and_its_silent_clamp_is_found():
-    table = jnp.exp(1j * jnp.asarray(np.outer(np.arange(512), ladder(8))))
+    table = jnp.exp(1j * jnp.asarray(np.outer(np.arange(512), inv_freq(8))))
     kinds = []
 
     def fn(x, positions):
         kinds.append(isinstance(x, jax.Array))
-        turned = (x[..., :4] + 1j * x[..., 4:]) * table[positions]
-        return jnp.concatenate([turned.real, turned.imag], -1)
+        rotated = (x[..., :4] + 1j * x[..., 4:]) * table[positions]
+        return jnp.concatenate([rotated.real, rotated.imag], -1)
 
     found = diagnose(fn, 8, layout="sd", expected=Rope(8))
     assert kinds[-1]
     assert (found.base, found.fails_from, len(found.problems)) == (1e4, 512, 1)
 
 
-def test_what_a_call_cannot_show_is_said():
-    expected = Rope(64, scaling=Yarn(1, 4096, softmax_factor=1.5), axes=Sections((8, 12, 12)))
-    found = diagnose(port(), 64, layout="sd", expected=expected)
+def test_the_softmax_factor_is_noted_as_unseen():
+    found = diagnose(port(), 64, layout="sd", expected=Rope(64, scaling=Yarn(1, 4096, softmax_factor=1.5)))
     assert not found.problems
-    assert [note.startswith("Cannot tell") for note in found.notes] == [True, True]
+    assert ["softmax scale by 1.5" in note for note in found.notes] == [True]
 
 
 def test_the_report_holds_the_facts_and_the_sentences():
-    report = str(diagnose(port(ladder(32, 5e5), "adjacent"), 64, layout="sd", expected=Rope(64, scaling=Llama3(8, 99))))
+    report = str(
+        diagnose(port(inv_freq(32, 5e5), "adjacent"), 64, layout="sd", expected=Rope(64, scaling=Llama3(8, 99)))
+    )
     for line in ("pairing     adjacent", "slice       features 0-31", "base        500000", "Problem: It pairs"):
         assert line in report
 

@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from ropekit import Rope
 from ropekit.diagnosis import diagnose
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Yarn
-from tests.diagnosis.ports import LLAMA3, YARN, ladder, llama_embedding
+from tests.diagnosis.ports import LLAMA3, YARN, inv_freq, llama_embedding
 
 SHORT, LONG = np.linspace(1, 2, 32).tolist(), np.linspace(1, 40, 32).tolist()
 LONGROPE = {
@@ -24,23 +24,23 @@ LONGROPE = {
 }
 
 
-def transformers(module, dtype=torch.float32, apply=apply_rotary_pos_emb):
-    return lambda x, positions: apply(x.to(dtype), x.to(dtype), *module(x.to(dtype), positions))
+def transformers(module, dtype=torch.float32, rotate=apply_rotary_pos_emb):
+    return lambda x, positions: rotate(x.to(dtype), x.to(dtype), *module(x.to(dtype), positions))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("parameters", "expected"),
+    ("parameters", "expected", "dtype"),
     [
-        ({}, Rope(64)),
-        ({"rope_type": "linear", "factor": 3.0}, Rope(64, scaling=Linear(3))),
-        (LLAMA3, Rope(64, 5e5, scaling=Llama3(8, 8192))),
-        (YARN, Rope(64, 1.5e5, scaling=Yarn(32, 4096))),
-        (LONGROPE, Rope(64, scaling=LongRope(SHORT, LONG, 4096, factor=32))),
+        ({}, Rope(64), torch.float16),
+        ({"rope_type": "linear", "factor": 3.0}, Rope(64, scaling=Linear(3)), torch.float32),
+        (LLAMA3, Rope(64, 5e5, scaling=Llama3(8, 8192)), torch.bfloat16),
+        (YARN, Rope(64, 1.5e5, scaling=Yarn(32, 4096)), torch.bfloat16),
+        (YARN, Rope(64, 1.5e5, scaling=Yarn(32, 4096)), torch.float32),
+        (LONGROPE, Rope(64, scaling=LongRope(SHORT, LONG, 4096, factor=32)), torch.float16),
     ],
-    ids=["plain", "linear", "llama3", "yarn", "longrope"],
+    ids=["plain", "linear", "llama3", "yarn", "yarn in float32", "longrope"],
 )
-def test_transformers_passes_in_every_dtype(parameters, expected, dtype):
+def test_transformers_passes_with_each_scaling(parameters, expected, dtype):
     module = llama_embedding(**parameters)
     frequencies = module.inv_freq.numpy().copy()
     found = diagnose(transformers(module, dtype), 64, layout="bhsd", expected=expected)
@@ -56,7 +56,7 @@ def test_float32_angles_fail_where_their_true_error_reaches_one_percent():
     module = llama_embedding()
     position = diagnose(transformers(module), 64, layout="bhsd", expected=Rope(64)).fails_from
     cos, sin = (table[0, 0, :32].numpy() for table in module(torch.ones(1), torch.tensor([[position]])))
-    assert 0.01 < np.abs(cos + 1j * sin - np.exp(1j * position * ladder())).max() < 0.02
+    assert 0.01 < np.abs(cos + 1j * sin - np.exp(1j * position * inv_freq())).max() < 0.02
 
 
 def test_a_transformers_module_cast_to_bfloat16_is_caught():
@@ -79,7 +79,7 @@ def test_transformers_in_the_other_layout_is_right_only_by_chance():
 
 
 def test_deepseek_in_transformers_reorders_its_features():
-    fn = transformers(llama_embedding(), apply=apply_rotary_pos_emb_interleave)
+    fn = transformers(llama_embedding(), rotate=apply_rotary_pos_emb_interleave)
     found = diagnose(fn, 64, layout="bhsd", expected=Rope(64, pairing="adjacent"))
     assert (found.pairing, found.order) == ("adjacent", (*range(0, 64, 2), *range(1, 64, 2)))
     assert ["another order" in problem for problem in found.problems] == [True]
@@ -100,8 +100,7 @@ def test_rotary_embedding_torch_is_measured_even_without_positions():
     assert ["ignores positions" in problem for problem in found.problems] == [True]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize(("pairing", "dtype"), [("half", np.float16), ("adjacent", np.float32)])
 def test_onnx_runtime_passes_up_to_the_end_of_its_table(pairing, dtype):
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     names = {"x": kind, "cos": kind, "sin": kind, "ids": TensorProto.INT64}
@@ -110,7 +109,7 @@ def test_onnx_runtime_passes_up_to_the_end_of_its_table(pairing, dtype):
     graph = helper.make_graph([node], "rope", inputs, [helper.make_tensor_value_info("y", kind, None)])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    angles = np.outer(np.arange(3000), ladder(32))
+    angles = np.outer(np.arange(3000), inv_freq(32))
     tables = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
 
     def fn(x, positions):

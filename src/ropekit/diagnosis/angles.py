@@ -1,107 +1,76 @@
-"""How far each pair turns: the frequencies, the magnitude and the offset."""
+"""How far each pair rotates: the measured frequencies, magnitude and offset."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .pairs import COARSE, NotRope, Pairs
-from .subject import Floats, Subject
-from .text import roundest
-
-Turns = NDArray[np.complex128]
-"""`(s, pairs)`: what the pair (1, 0) becomes, as `cos + 1j * sin`."""
+from ..rope import Rope
+from .arrays import Floats, Indices, Rotations
+from .pairs import BEYOND_ROUNDING
+from .text import simplest_between
 
 HALF_BITS = {"bfloat16": 8, "float16": 11}
-"""Bits of significand."""
+"""The bits of significand in each half-precision dtype."""
 
-_FLOAT32_NOISE = 2.0**-22
+FLOAT32_NOISE = 2.0**-22
+"""The relative error of a few operations in float32."""
 
+FLOAT32_ANGLE_ERROR = 1e-6
+"""What computing angles in float32 can cost any pair, relative to the angle of the fastest pair."""
 
-@dataclass(frozen=True)
-class Dial:
-    """Reads every pair's angle in one call."""
-
-    subject: Subject
-    pairs: Pairs
-
-    def run(self, start: int) -> Turns:
-        return self._read(self.subject.run(self._vector(), start))
-
-    def at(self, *positions: float) -> Turns:
-        return self._read(self.subject.at(self._vector(), np.array(positions)))
-
-    def _vector(self) -> Floats:
-        return np.isin(np.arange(self.subject.head_dim), self.pairs.inputs[:, 0]).astype(np.float64)
-
-    def _read(self, out: Floats) -> Turns:
-        return np.take(out, self.pairs.outputs, axis=1).view(np.complex128)[..., 0]
+FAILED_PRECISION = 0.01
+"""Precision has failed where a pair is off by this part of its length, on top of the rounding of its dtype."""
 
 
 @dataclass(frozen=True)
 class Angles:
     frequencies: Floats
-    """With their signs, for the pairs that turn."""
-    blur: Floats
-    """How far each may be from the truth, given the rounding of the results."""
+    """Radians per position, with their signs, for the pairs that rotate."""
+    uncertainty: Floats
+    """How far each frequency may be from the true one, given the rounding of the results."""
     magnitude: float
+    """What multiplies cos and sin."""
     noise: float
     """The relative rounding error of the results."""
     offset: float | None
-    """None where no offset explains the angles at position 0."""
+    """What is added to every position. None if pairs rotate at position 0, and no offset explains that."""
+    axes: Indices | None = None
+    """The index of the coordinate that each pair follows, or -1 for none. None if no coordinates were given."""
+
+    @classmethod
+    def of(cls, rope: Rope, noise: float) -> "Angles":
+        """The exact angles of a `Rope` with fixed frequencies, for the pairs of `Pairs.of(rope)`."""
+        rotating = rope.frequencies() != 0
+        frequencies = rope.frequencies()[rotating]
+        axes = np.array(rope.axes._coordinates(), np.intp)[rotating] if rope.axes else None
+        return cls(frequencies, np.zeros_like(frequencies), rope.attention_factor, noise, 0.0, axes)
 
 
-def measure(runs: Mapping[int, Turns]) -> Angles:
-    """`runs` holds the turns of the tokens from each start: 0, and as many powers of two as the function took."""
-    near = runs[0]
-    lengths = np.abs(near)
-    magnitude = float(np.median(lengths))
-    if lengths.max() - lengths.min() > 2 * COARSE * magnitude:
-        raise NotRope(
-            f"Cannot tell what it does: it multiplies a pair's length by {lengths.min():.3g} to {lengths.max():.3g}, "
-            "depending on the pair or the position. A rotation keeps one magnitude."
-        )
-    dtype = half_dtype(near.view(np.float64), 0.0)
-    noise = max(float(np.abs(lengths / magnitude - 1).max()), 2.0 ** -HALF_BITS[dtype] if dtype else _FLOAT32_NOISE)
-
-    def error(turns: Turns) -> Floats:
-        # A small sine keeps its relative precision, down to float16's smallest number.
-        return np.asarray(2 * noise * np.minimum(1, 2 * np.abs(turns.imag) / magnitude) + 2.0**-25)
-
-    # A float times a power of two is exact, so these positions show the stored frequencies even in half precision.
-    frequencies, blur = np.angle(near[1] / near[0]), error(near[1]) + error(near[0])
-    ladder = {2: near[2]} | {start: run[0] for start, run in runs.items() if start.bit_count() == 1}
-    for position, turns in ladder.items():
-        missed = np.angle(turns / near[0] * np.exp(-1j * position * frequencies))
-        slack = error(turns) + error(near[0])
-        if (np.abs(missed) > 0.01 + slack + position * (blur + _FLOAT32_NOISE * np.abs(frequencies))).any():
-            break
-        frequencies, blur = frequencies + missed / position, slack / position
-
-    magnitude = roundest(magnitude * (1 - noise), magnitude * (1 + noise))
-    return Angles(frequencies, blur, magnitude, noise, _offset(near[0], error(near[0]), frequencies, blur))
+def round_to(dtype: str, values: Floats) -> Floats:
+    """Rounds to the significand of a half-precision dtype, whatever its range."""
+    step = np.ldexp(1.0, np.frexp(values)[1] - HALF_BITS[dtype])
+    return np.asarray(np.round(values / step) * step)
 
 
-def half_dtype(values: Floats, blur: Floats | float) -> str | None:
-    """The half-precision dtype that holds all these values, if one does."""
-    exponents = np.frexp(values)[1]
-    for name, bits in HALF_BITS.items():
-        step = np.ldexp(1.0, exponents - bits)
-        if (np.abs(np.round(values / step) * step - values) <= blur).all():
-            return name
-    return None
+def half_dtype(values: Floats, uncertainty: Floats | float) -> str | None:
+    """The half-precision dtype that can hold all these values, if one can."""
+    return next((name for name in HALF_BITS if (np.abs(round_to(name, values) - values) <= uncertainty).all()), None)
 
 
-def _offset(turns: Turns, error: Floats, frequencies: Floats, blur: Floats) -> float | None:
-    if (np.abs(np.angle(turns)) <= error).all():
+def find_offset(rotations: Rotations, error: Floats, frequencies: Floats, uncertainty: Floats) -> float | None:
+    """The position at which pairs of these frequencies have these rotations, each known to `error` radians."""
+    if (np.abs(np.angle(rotations)) <= error).all():
         return 0.0
-    # The slowest pair has not wrapped round; each faster one sharpens the estimate.
-    offset = slack = 0.0
-    for i in np.argsort(np.abs(frequencies)):
-        if abs(frequencies[i]) > 4 * blur[i]:
-            offset += np.angle(turns[i] * np.exp(-1j * offset * frequencies[i])) / frequencies[i]
-            slack = (error[i] + abs(offset) * (blur[i] + _FLOAT32_NOISE)) / abs(frequencies[i])
-    missed = np.angle(turns * np.exp(-1j * offset * frequencies))
-    fits = (np.abs(missed) <= COARSE + abs(offset) * blur).all()
-    return roundest(offset - slack, offset + slack) if fits else None
+    slowest_first = [
+        i for i in np.argsort(np.abs(frequencies)) if abs(frequencies[i]) > 4 * uncertainty[i] and error[i] < 1
+    ]
+    # The slowest pair gives a first estimate, up to whole turns. It takes several more pairs to confirm a whole turn.
+    for turns in (0, 1, -1, 2, -2, 3, -3, 4, -4) if len(slowest_first) >= 8 else (0,):
+        offset, doubt = turns and turns * np.pi * 2 / frequencies[slowest_first[0]], 0.0
+        for i in slowest_first:
+            offset += np.angle(rotations[i] * np.exp(-1j * offset * frequencies[i])) / frequencies[i]
+            doubt = (error[i] + abs(offset) * (uncertainty[i] + FLOAT32_NOISE)) / abs(frequencies[i])
+        missed = np.angle(rotations * np.exp(-1j * offset * frequencies))
+        if (np.abs(missed) <= BEYOND_ROUNDING + error + abs(offset) * uncertainty).all():
+            return simplest_between(offset - doubt, offset + doubt)
+    return None

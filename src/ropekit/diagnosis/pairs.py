@@ -1,126 +1,92 @@
-"""Which features turn together, read from what the function does to each basis vector."""
+"""Which features rotate together, and where they come out."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .subject import RUN, Floats, Refused, Subject
-from .text import ranges
+from ..rope import Rope
+from .arrays import Floats, Indices
 
-Indices = NDArray[np.intp]
-
-COARSE = 0.03
+BEYOND_ROUNDING = 0.03
 """A relative difference that a few roundings to bfloat16 cannot explain."""
 
 
 class NotRope(Exception):
-    """The function is no rotation of pairs, so nothing more can be measured. The message says what was seen."""
+    """What was seen is no rotation of pairs, so nothing more can be measured. The message says what was seen."""
 
 
 @dataclass(frozen=True)
 class Pairs:
-    matrices: Floats
-    """`(RUN, d, d)`: the function at the first positions, as matrices `[position, output, input]`."""
     inputs: Indices
-    """`(pairs, 2)`: the features of each pair that turns."""
+    """`(pairs, 2)`: the two features of each pair that rotates."""
     outputs: Indices
-    """`(pairs, 2)`: where they come out."""
+    """`(pairs, 2)`: where those two features come out."""
+    gains: Floats
+    """`(head_dim,)`: what multiplies each input feature at position 0."""
     order: Indices
     """For each output feature, its input feature."""
 
-    def slice(self) -> tuple[str, int, int] | None:
-        """The pairing, `rotary_start` and `rotary_dim`, if these pairs are among those of some `Rope`."""
+    @classmethod
+    def of(cls, rope: Rope) -> "Pairs":
+        """The pairs of a `Rope` with fixed frequencies, without those whose frequency is zero."""
+        frequencies, features = rope.frequencies(), np.arange(rope.head_dim)
+        blocks = rope.axes.pairs if rope.axes and rope.pairing == "half_per_axis" else [len(frequencies)]
+        inputs = paired_features(rope.pairing, rope.rotary_start, blocks)
+        gains = np.where(np.isin(features, inputs), rope.attention_factor, 1.0)
+        return cls(inputs[frequencies != 0], inputs[frequencies != 0], gains, features)
+
+    def convention(self) -> tuple[str, int, int] | None:
+        """The `pairing`, `rotary_start` and `rotary_dim` of a `Rope` that has these pairs, if there is one."""
         if not len(self.inputs):
             return None
         first, second = self.inputs.T
         start, gap = int(first[0]), int(second[0] - first[0])
-        if (second - first != gap).any():
-            return None
-        if gap == 1:
+        if gap == 1 and (second - first == 1).all():
             return None if ((first - start) % 2).any() else ("adjacent", start, int(second[-1]) + 1 - start)
-        # Pairs that stand still may lie at either end of the halves.
-        start = min(start, len(self.order) - 2 * gap)
-        return ("half", start, 2 * gap) if start >= 0 and first[-1] < start + gap else None
+        # Pairs with a frequency of zero are not listed, and may lie at either end of the halves.
+        half_start = min(start, len(self.order) - 2 * gap)
+        if (second - first == gap).all() and half_start >= 0 and first[-1] < half_start + gap:
+            return "half", half_start, 2 * gap
+        if np.array_equal(self.inputs, paired_features("half_per_axis", start, self.blocks())):
+            return "half_per_axis", start, 2 * len(first)
+        return None
 
-    def gains(self) -> Floats:
-        """What multiplies each input feature at position 0."""
-        gains: Floats = np.linalg.norm(self.matrices[0], axis=0)
-        still = np.setdiff1d(self.order, self.inputs)
-        gains[still] = self.matrices[0].sum(axis=0)[still]
-        return gains
+    def blocks(self) -> list[int]:
+        """The number of pairs in each block that is paired by halves: there, the first features are consecutive."""
+        first = self.inputs[:, 0]
+        return [len(block) for block in np.split(first, np.flatnonzero(np.diff(first) != 1) + 1)]
 
+    def places(self) -> Indices:
+        """Each pair's index among all the pairs of its convention, those with a frequency of zero included."""
+        pairing, start, _ = self.convention() or ("", 0, 0)
+        if pairing in ("half", "adjacent"):
+            return (self.inputs[:, 0] - start) // (1 if pairing == "half" else 2)
+        return np.arange(len(self.inputs))
 
-def find_pairs(subject: Subject) -> Pairs:
-    matrices = _matrices(subject, 0)
-    _check_linear(subject, matrices)
-    reached = (matrices != 0).any(axis=0)
-    if (reached.sum(axis=0) == 1).any():
-        reached |= _reached_far(subject)
-    if (lost := np.flatnonzero(~reached.any(axis=0))).size:
-        raise NotRope(f"Features {ranges(lost)} never reach the result: copy those that do not turn to the output.")
-
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for feature, column in enumerate(reached.T):
-        groups.setdefault(tuple(np.flatnonzero(column)), []).append(feature)
-    order = np.zeros(subject.head_dim, np.intp)
-    inputs, outputs = [], []
-    for targets, features in groups.items():
-        if len(targets) != len(features) or len(targets) > 2 or reached[list(targets)].sum() != len(targets) ** 2:
-            raise NotRope(
-                f"Cannot tell what it does: feature {features[0]} reaches outputs {ranges(targets)}, so the features "
-                "do not turn in separate pairs. Pass the rotation alone, without a projection."
-            )
-        if len(features) == 2:
-            targets = _orient(matrices, features, targets)
-            inputs.append(features)
-            outputs.append(targets)
-        order[list(targets)] = features
-    return Pairs(matrices, np.array(inputs, np.intp).reshape(-1, 2), np.array(outputs, np.intp).reshape(-1, 2), order)
+    def reordered(self) -> bool:
+        return bool((self.order != np.arange(len(self.order))).any())
 
 
-def _matrices(subject: Subject, start: int) -> Floats:
-    return np.stack([subject.run(vector, start) for vector in np.eye(subject.head_dim)], axis=-1)
+def paired_features(pairing: str, start: int, blocks: Sequence[int]) -> Indices:
+    """`(pairs, 2)`: the features of blocks of so many pairs each, laid end to end from feature `start`."""
+    if pairing == "adjacent":
+        return start + np.arange(2 * sum(blocks)).reshape(-1, 2)
+    starts = accumulate((2 * count for count in blocks), initial=start)
+    return np.concatenate([s + np.arange(2 * n).reshape(2, n).T for s, n in zip(starts, blocks, strict=False)])
 
 
-def _reached_far(subject: Subject) -> NDArray[np.bool_]:
-    """At the first positions, a slow pair's sine is zero in float16."""
-    for start in (1000, 100):
-        with suppress(Refused):
-            if np.isfinite(far := _matrices(subject, start)).all():
-                return np.asarray((far != 0).any(axis=0))
-    return np.zeros((subject.head_dim, subject.head_dim), bool)
+def orient(blocks: Floats, features: Sequence[int], targets: Sequence[int]) -> Sequence[int]:
+    """The order of a pair's two outputs, `targets`, in which it is rotated. Raises `NotRope` if there is none.
 
-
-def _check_linear(subject: Subject, matrices: Floats) -> None:
-    if not np.isfinite(matrices).all():
-        raise NotRope(
-            f"It returns NaN or infinity at positions 0 to {RUN - 1}: check that its frequencies are initialised, "
-            "which they are not after the meta device and to_empty()."
-        )
-    x = subject.noise(1, 1, RUN)
-    if not agrees(subject(x, np.arange(RUN)), matrices, x):
-        raise NotRope(
-            "Cannot tell what it does: the result is not a linear function of each token alone. Pass the rotation "
-            "without any norm, bias or dropout."
-        )
-
-
-def agrees(out: Floats, matrices: Floats, x: Floats) -> bool:
-    """Whether `out` is `x` `(b, h, s, d)` times `matrices` `(s, d, d)` or `(b, 1, s, d, d)`."""
-    want = (matrices @ x[..., None])[..., 0]
-    return bool(np.abs(out - want).max() <= COARSE * np.abs(want).max())
-
-
-def _orient(matrices: Floats, features: list[int], targets: tuple[int, ...]) -> tuple[int, ...]:
-    """The order of a pair's two outputs in which it rotates."""
-    block = matrices[:, list(targets)][:, :, features]
-    slack = COARSE * np.abs(block).max()
-    (a, b), (c, d) = block.transpose(1, 2, 0)
+    `blocks` is `(positions, 2, 2)`: the matrices that take the two `features` to the two `targets`.
+    """
+    allowed = BEYOND_ROUNDING * np.abs(blocks).max()
+    (a, b), (c, d) = blocks.transpose(1, 2, 0)
 
     def zero(*values: Floats) -> bool:
-        return bool(np.abs(values).max() <= slack)
+        return bool(np.abs(values).max() <= allowed)
 
     if zero(a - d, b + c):
         return targets

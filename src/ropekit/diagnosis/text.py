@@ -1,4 +1,4 @@
-"""Numbers as a reader wants them."""
+"""Writes numbers and lists of indices briefly, for messages."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -12,7 +12,7 @@ def ranges(indices: Iterable[SupportsIndex], most: int = 8) -> str:
     return ", ".join(words if len(words) <= most else [*words[: most - 2], "...", words[-1]])
 
 
-def roundest(low: float, high: float) -> float:
-    """The number with the fewest digits in an interval."""
-    middle = (low + high) / 2
+def simplest_between(low: float, high: float) -> float:
+    """The number with the fewest digits in an interval: 10000 for a base that lies between 9990 and 10020."""
+    middle = float(low + high) / 2
     return next((short for digits in range(1, 17) if low <= (short := float(f"{middle:.{digits}g}")) <= high), middle)

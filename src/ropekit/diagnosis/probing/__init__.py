@@ -1,0 +1,1 @@
+"""`diagnose`: measures a RoPE by calling it with inputs of our choice."""
