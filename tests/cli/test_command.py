@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.cli.running import LLAMA, folder, refusal, run
 from tests.configs.gguf_files import write
@@ -45,32 +47,34 @@ def test_a_bad_source_gives_one_line_with_its_name_and_the_cause(tmp_path, name,
         assert words in line
 
 
-def test_show_prints_clean_json_and_loads_nothing_heavy(tmp_path):
+def test_show_prints_clean_text_and_loads_nothing_heavy(tmp_path):
     heavy = "print({'torch', 'numba', 'jax', 'transformers', 'matplotlib'} & set(sys.modules), file=sys.stderr)"
-    for source in (folder(tmp_path), write(tmp_path)):
-        done = process("show", source, "--json", after=heavy, FORCE_COLOR="1", COLUMNS="20")
-        assert (done.returncode, done.stderr) == (0, "set()\n")
-        assert json.loads(done.stdout)["family"] == "llama"
+    done = process("show", write(tmp_path), "--json", after=heavy, FORCE_COLOR="1", COLUMNS="20")
+    assert (done.returncode, done.stderr) == (0, "set()\n")
+    assert json.loads(done.stdout)["family"] == "llama"
 
-
-def test_a_name_that_the_terminal_cannot_spell_is_escaped(tmp_path):
-    done = process("show", folder(tmp_path, "模型"), PYTHONIOENCODING="ascii")
-    assert (done.returncode, r"\u6a21\u578b" in done.stdout) == (0, True)
+    # A config.json too, under a name that the terminal cannot spell.
+    done = process("show", folder(tmp_path, "模型"), after=heavy, PYTHONIOENCODING="ascii")
+    assert (done.returncode, done.stderr, r"\u6a21\u578b" in done.stdout) == (0, "set()\n", True)
 
 
 @pytest.mark.parametrize(
-    ("module", "extra"), [("typer", "cli"), ("rich", "cli"), ("matplotlib", "cli"), ("gguf", "gguf")]
+    ("module", "extra"), [("typer", "cli"), ("matplotlib", "cli"), ("safetensors", "cli"), ("gguf", "gguf")]
 )
 def test_a_missing_extra_is_named_with_its_install_command(tmp_path, module, extra):
-    done = process("plot", write(tmp_path), "-o", tmp_path / "a.png", before=f"sys.modules[{module!r}] = None")
+    command, output = ("plot", "a.png") if module == "matplotlib" else ("vectors", "a.npz")
+    done = process(command, write(tmp_path), "-o", tmp_path / output, before=f"sys.modules[{module!r}] = None")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert f'pip install ".[{extra}]"' in done.stderr
 
 
-@pytest.mark.parametrize("command", [[], ["show"], ["plot"], ["diff"]])
+@pytest.mark.parametrize("command", [[], ["show"], ["plot"], ["diff"], ["vectors"], ["check"]])
 def test_the_example_in_each_help_runs(tmp_path, monkeypatch, command):
     monkeypatch.chdir(folder(tmp_path))
     write(Path.cwd())
+    if command == ["check"]:
+        run("vectors", "config.json", "-o", "v.safetensors")
+        np.save("out.npy", load_file("v.safetensors")["expected"])
     text = re.sub(r"\x1b\[[\d;]*m", "", run(*command, "--help").out)
     example = shlex.split(re.search(r"Example: ropekit (.*)", text)[1])
     assert example[: len(command)] == command

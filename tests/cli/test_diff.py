@@ -83,3 +83,10 @@ def test_pairing_goes_only_to_the_source_that_needs_it(tmp_path):
     sources = folder(tmp_path, "a"), folder(tmp_path, "b", **UNKNOWN)
     assert "--pairing" in refusal("diff", *sources)
     assert [run("diff", *sources, "--pairing", pairing).status for pairing in ("half", "adjacent")] == [0, 1]
+
+
+def test_each_override_goes_only_where_it_is_needed_and_an_unused_one_is_named(tmp_path):
+    needs_both, needs_pairing = folder(tmp_path, "a", **UNKNOWN, head_dim=None), folder(tmp_path, "b", **UNKNOWN)
+    status, out, _ = run("diff", needs_both, needs_pairing, "--pairing", "half", "--head-dim", 32, "--base", 5)
+    assert (status, "features 0-31 of 32 against features 0-15 of 16" in out) == (1, True)
+    assert "--base was not used" in out

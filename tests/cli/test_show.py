@@ -7,6 +7,7 @@ import pytest
 from ropekit import Rope, axes, scaling
 from tests.cli.running import DYNAMIC, GEMMA, LLAMA3, QWEN_VL, SMOLLM3, UNKNOWN, folder, refusal, run
 from tests.configs.gguf_files import write
+from tests.diagnosis.ports import peer_frequencies
 
 
 def shown(*arguments):
@@ -26,6 +27,9 @@ def test_json_holds_the_figures_of_mpmath(tmp_path):
         "trained_length": 4096,
         "max_length": 4096,
         "permuted": False,
+        "part": "text",
+        "coordinates": None,
+        "length": 4096,
         "kinds": [
             {
                 "kind": "full_attention",
@@ -36,7 +40,10 @@ def test_json_holds_the_figures_of_mpmath(tmp_path):
                 "rotary_dim": 16,
                 "base": 5e5,
                 "scaling": None,
+                "scaling_parameters": None,
                 "axes": None,
+                "pair_axes": None,
+                "frequencies": pytest.approx([float(f) for f in frequencies], rel=1e-15),
                 "attention_factor": 1,
                 "softmax_factor": 1,
                 "shortest_wavelength": pytest.approx(waves[0]),
@@ -62,6 +69,14 @@ def test_each_printed_expression_builds_its_layers_rope(tmp_path, changes):
     for kind in kinds:
         rope = eval(kind["rope"], {"Rope": Rope, **vars(scaling), **vars(axes)})
         assert {Rope.from_config(source, layer=layer) for layer in kind["layers"]} == {rope}
+
+
+def test_json_gives_the_scaling_as_an_object_and_its_frequencies_as_numbers(tmp_path):
+    (kind,) = shown(folder(tmp_path, rope_scaling=LLAMA3), "--axes", "Interleaved((4, 2, 2))")["kinds"]
+    arguments = {"factor": 8, "trained_length": 1024, "low_freq_factor": 1, "high_freq_factor": 4}
+    assert kind["scaling_parameters"] == {"type": "Llama3"} | arguments
+    assert kind["frequencies"] == pytest.approx(peer_frequencies(16, **LLAMA3)[0], rel=1e-6)
+    assert kind["pair_axes"] == [0, 1, 2, 0, 1, 2, 0, 0]
 
 
 def test_layers_that_differ_get_a_block_each(tmp_path):

@@ -8,7 +8,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
-    """Exits with 0, with 1 where `diff` finds a difference, or with 2 after one line on standard error."""
+    """Runs the command. Bad input gives one line on standard error, and exit status 2."""
     try:
         with needs_extra():
             from .app import app

@@ -1,5 +1,6 @@
-"""The commands and their options."""
+"""The commands and their own options."""
 
+import dataclasses
 import io
 import json
 import sys
@@ -12,51 +13,51 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ..diagnosis import diagnose_arrays
+from ..diagnosis.dumps.confirm import length_that_rescales
+from ..layout import FLOATS
 from ..plan import POSITION_LIMIT
-from .diff import differences, notes
-from .model import Model, load
+from .diff import differences, load_with_fewest_overrides, notes
+from .model import ModelOptions, load, load_layer
+from .options import reads_models
 from .show import facts, lines
-from .terminal import CommandError, needs_extra, plain
+from .terminal import check_output, needs_extra, plain
 
 app = typer.Typer(
-    help="See and compare the Rotary Position Embedding of models.\n\nExample: ropekit show config.json",
+    help="See and compare the Rotary Position Embedding of models, and check a port of it.\n\n"
+    "Example: ropekit show config.json",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
-
-class _Pairing(str, Enum):
-    half = "half"
-    adjacent = "adjacent"
-
+_Dtype = Enum("_Dtype", {name: name for name in FLOATS}, type=str)  # type: ignore[misc]
+_PositionsDtype = Enum("_PositionsDtype", {name: name for name in ("int32", "int64", "float32")}, type=str)  # type: ignore[misc]
 
 _SOURCE = "A config.json, a model folder, a .gguf file or a Hub id."
+_LAYOUT = "A letter for each axis: b batch, h heads, s sequence, d features."
+_DUMP = "A .npy, .npz, .safetensors, .json or raw file. FILE:NAME chooses among its arrays."
 Source = Annotated[str, typer.Argument(help=_SOURCE, show_default=False)]
-Pairing = Annotated[_Pairing | None, typer.Option(help="The pairing of a family that ropekit does not know.")]
-Length = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        max=POSITION_LIMIT,
-        metavar="TOKENS",
-        help="The sequence's length, which some scalings depend on. By default, the model's maximum.",
-    ),
-]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Layer = Annotated[int | None, typer.Option(min=0, metavar="INDEX", help="Which layer, where the layers differ.")]
+
+
+def _length(default: str) -> typer.models.OptionInfo:
+    text = f"The sequence's length, which dynamic NTK and LongRoPE depend on. By default, {default}."
+    return typer.Option(min=1, max=POSITION_LIMIT, metavar="TOKENS", help=text)  # type: ignore[no-any-return]
+
+
+Length = Annotated[int | None, _length("the model's maximum")]
 
 
 @app.command()
-def show(
-    source: Source,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
-    pairing: Pairing = None,
-    length: Length = None,
-) -> None:
+@reads_models
+def show(options: ModelOptions, source: Source, as_json: AsJson = False, length: Length = None) -> None:
     """Describe the RoPE of each kind of layer.
 
     Example: ropekit show config.json --json
     """
-    model = load(source, pairing and pairing.value)
+    model = load(source, options)
     if as_json:
         print(json.dumps(facts(model, model.length(length)), indent=2))
     else:
@@ -64,10 +65,11 @@ def show(
 
 
 @app.command()
+@reads_models
 def plot(
+    options: ModelOptions,
     sources: Annotated[list[str], typer.Argument(help=_SOURCE, show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf to write.")],
-    pairing: Pairing = None,
     length: Length = None,
 ) -> None:
     """Draw wavelengths, and the decay of attention with distance.
@@ -75,32 +77,84 @@ def plot(
     Example: ropekit plot config.json model.gguf -o rope.png
     """
     with needs_extra():
-        from .plot import check_output, save
-    check_output(output)
-    save([load(source, pairing and pairing.value) for source in sources], length, output)
+        from .plot import FORMATS, save
+    check_output(output, FORMATS)
+    save([*map(load, sources, options.for_each(sources))], length, output)
 
 
 @app.command()
-def diff(a: Source, b: Source, pairing: Pairing = None) -> None:
+@reads_models
+def diff(options: ModelOptions, a: Source, b: Source) -> None:
     """Say whether two models rotate alike (exit status 0) or not (1).
+
+    An override goes only to a source that cannot be read without it.
 
     Example: ropekit diff config.json model.gguf
     """
-    first, second = (_load_unless_known(source, pairing) for source in (a, b))
+    first, second = map(load_with_fewest_overrides, (a, b), options.for_each((a, b)))
     found = differences(first, second)
     verdict = Text(plain(f"{a} and {b} rotate {'differently' if found else 'alike'}"), "bold")
-    _print([verdict, *(Text(f"  {plain(line)}") for line in (*found, *notes(first, second)))])
+    _print([verdict, *(Text(f"  {plain(line)}") for line in (*found, *notes(first, second, options)))])
     raise typer.Exit(1 if found else 0)
 
 
-def _load_unless_known(source: str, pairing: _Pairing | None) -> Model:
-    """Forcing the pairing on a source that states its own would hide a difference."""
-    try:
-        return load(source)
-    except CommandError:
-        if pairing is None:
-            raise
-        return load(source, pairing.value)
+@app.command()
+@reads_models
+def vectors(
+    options: ModelOptions,
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .safetensors, .npz or .json.")],
+    layer: Layer = None,
+    length: Annotated[int | None, _length("the model's maximum, or more if its scaling begins there")] = None,
+    layout: Annotated[str, typer.Option(metavar="LETTERS", help=_LAYOUT)] = "bshd",
+) -> None:
+    """Write fixed inputs for a port of the model's RoPE, and the results that it should give.
+
+    Example: ropekit vectors config.json -o v.safetensors
+    """
+    with needs_extra():
+        from .array_files import WRITABLE
+        from .vectors import save
+    check_output(output, WRITABLE)
+    rope = load_layer(source, options, layer)
+    usual = load(source, options).length_or_usual(None)
+    _print([Text(plain(save(rope, length or length_that_rescales(rope, usual) or usual, layout, output)))])
+
+
+@app.command()
+@reads_models
+def check(
+    options: ModelOptions,
+    source: Source,
+    before: Annotated[str, typer.Option(metavar="FILE", help=f"The port's input, or a vectors file. {_DUMP}")],
+    after: Annotated[str, typer.Option(metavar="FILE", help="The port's output, in any of those formats.")],
+    layout: Annotated[str | None, typer.Option(metavar="LETTERS", help=_LAYOUT)] = None,
+    positions: Annotated[str | None, typer.Option(metavar="FILE", help="The positions. By default 0, 1, ...")] = None,
+    offset: Annotated[int | None, typer.Option(metavar="N", help="Added to every position.")] = None,
+    dtype: Annotated[_Dtype | None, typer.Option(help="The dtype of raw little-endian dumps.")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="SIZES", help="A flat dump's shape, such as 64,8,128.")] = None,
+    positions_dtype: Annotated[_PositionsDtype | None, typer.Option(help="The dtype of raw positions.")] = None,
+    layer: Layer = None,
+    length: Annotated[int | None, _length("the last position + 1")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what rotation lies between two dumps, and how it differs from the model's.
+
+    The exit status is 0 if it is right, 1 if wrong, 2 for bad input, and 3 if the dumps cannot tell.
+
+    Example: ropekit check config.json --before v.safetensors --after out.npy
+    """
+    with needs_extra():
+        from .check import EXIT_STATUS, DumpOptions, read_dumps
+    rope = load_layer(source, options, layer)
+    dtypes = [choice.value if choice else None for choice in (dtype, positions_dtype)]
+    dumps = read_dumps(DumpOptions(before, after, layout, positions, offset, dtypes[0], shape, dtypes[1]), rope)
+    found = diagnose_arrays(**dumps, expected=rope.for_length(length) if length else rope)
+    if as_json:
+        print(json.dumps({"verdict": found.verdict} | dataclasses.asdict(found), indent=2))
+    else:
+        _print([Text(str(found))])
+    raise typer.Exit(EXIT_STATUS[found.verdict])
 
 
 def _print(text: Iterable[Text]) -> None:

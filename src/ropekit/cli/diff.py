@@ -2,16 +2,33 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from ..diagnosis.text import ranges
 from ..rope import Rope
+from ..scaling import PerAxis
 from . import words
-from .model import Model, depends_on_length, grouped, width
+from .model import Model, ModelOptions, depends_on_length, grouped, load, pair_axes, rotary_dim
+from .terminal import CommandError, flag
 
 TOLERANCE = 1e-5
 """Relative. A GGUF file's numbers are float32, and its converter computes the divisors in float32 too."""
+
+
+def load_with_fewest_overrides(source: str, options: ModelOptions) -> Model:
+    """Forcing a setting on a source that states its own would hide a difference, so each is used only where needed."""
+    if options.overrides:
+        with suppress(CommandError):
+            return load(source, replace(options, overrides={}))
+    model = load(source, options)
+    for name in options.overrides:
+        others = {other: value for other, value in model.options.overrides.items() if other != name}
+        with suppress(CommandError):
+            model = load(source, replace(options, overrides=others))
+    return model
 
 
 def differences(a: Model, b: Model) -> list[str]:
@@ -22,6 +39,8 @@ def differences(a: Model, b: Model) -> list[str]:
     depth = min(depths, default=1)
     if len(depths) > 1:
         found.append(f"layers: {len(a.ropes)} against {len(b.ropes)}")
+    if (grid := a.description.coordinates) and (other := b.description.coordinates) and grid.order != other.order:
+        found.append(f"coordinates: ({', '.join(grid.order)}) against ({', '.join(other.order)})")
 
     by_line: dict[str, list[int]] = {}
     layers = ((a.ropes[i % len(a.ropes)], b.ropes[i % len(b.ropes)]) for i in range(depth))
@@ -33,9 +52,14 @@ def differences(a: Model, b: Model) -> list[str]:
     return found
 
 
-def notes(a: Model, b: Model) -> Iterator[str]:
-    """What looks different, but does not change the rotation."""
-    first, second = ([rope for rope in model.ropes if width(rope)] for model in (a, b))
+def notes(a: Model, b: Model, options: ModelOptions) -> Iterator[str]:
+    """Differences that do not count towards the verdict, and the overrides that went unused."""
+    for name in options.overrides:
+        if name not in a.options.overrides and name not in b.options.overrides:
+            yield f"{flag(name)} was not used: both sources can be read without it."
+    if (grid := a.description.coordinates) and (other := b.description.coordinates) and grid.scale != other.scale:
+        yield f"The same coordinates mean different places: {grid.scale}; against {other.scale}."
+    first, second = ([rope for rope in model.ropes if rotary_dim(rope)] for model in (a, b))
     if _converted(a, b) and first and second and first[0].pairing != second[0].pairing:
         yield (
             f"The pairing is {first[0].pairing} against {second[0].pairing} only because the converter permuted the q "
@@ -44,19 +68,20 @@ def notes(a: Model, b: Model) -> Iterator[str]:
 
 
 def _converted(a: Model, b: Model) -> bool:
+    """Whether a GGUF converter reordered the q and k weights of just one of them."""
     return a.description.permuted != b.description.permuted
 
 
 def _compare(a: Rope, b: Rope, converted: bool) -> Iterator[str]:
-    if not (width(a) and width(b)):
-        if width(a) or width(b):
-            yield "RoPE against none" if width(a) else "no RoPE against RoPE"
+    if not (rotary_dim(a) and rotary_dim(b)):
+        if rotary_dim(a) or rotary_dim(b):
+            yield "RoPE against none" if rotary_dim(a) else "no RoPE against RoPE"
         return
     if a.pairing != b.pairing and not converted:
         yield f"pairing: {a.pairing} against {b.pairing}"
     if words.rotated(a) != words.rotated(b):
         yield f"rotated: {words.rotated(a)} against {words.rotated(b)}"
-    if _coordinates(a) != _coordinates(b):
+    if pair_axes(a) != pair_axes(b):
         yield f"axes: {words.brief(a.axes)} against {words.brief(b.axes)}"
 
     seen: dict[str, str] = {}
@@ -64,26 +89,26 @@ def _compare(a: Rope, b: Rope, converted: bool) -> Iterator[str]:
         when = f" (at {length:,} tokens)" if length > 1 else ""
         for name, text in _compare_fixed(a.for_length(length), b.for_length(length)):
             seen.setdefault(name, text + when)
-    if "frequencies" in seen or width(a) != width(b):
+    if "frequencies" in seen or rotary_dim(a) != rotary_dim(b):
         if not math.isclose(a.base, b.base, rel_tol=TOLERANCE):
             yield f"base: {a.base:,.10g} against {b.base:,.10g}"
+        if pair_axes(a) == pair_axes(b) and type(a.axes) is not type(b.axes):
+            yield f"axes: {words.brief(a.axes)} against {words.brief(b.axes)}"
         if words.brief(a.scaling) != words.brief(b.scaling):
             yield f"scaling: {words.brief(a.scaling)} against {words.brief(b.scaling)}"
     yield from (f"{name}: {text}" for name, text in seen.items())
 
 
-def _coordinates(rope: Rope) -> tuple[int, ...]:
-    return rope.axes._coordinates() if rope.axes else ()
-
-
 def _lengths(*ropes: Rope) -> list[int]:
-    """One length for each regime of a scaling: short, just past its trained length, and far past it."""
-    ends = [getattr(rope.scaling, "trained_length") for rope in ropes if depends_on_length(rope)]  # noqa: B009
+    """The lengths to compare at: short, and just past and far past the length from which a scaling changes."""
+    scalings = [rope.scaling for rope in ropes if depends_on_length(rope)]
+    scalings += [own for scaling in scalings if isinstance(scaling, PerAxis) for own in scaling.scalings]
+    ends = [end for scaling in scalings if (end := getattr(scaling, "trained_length", None))]
     return sorted({1, *(end + 1 for end in ends), *(8 * end for end in ends)})
 
 
 def _compare_fixed(a: Rope, b: Rope) -> Iterator[tuple[str, str]]:
-    if width(a) == width(b):
+    if rotary_dim(a) == rotary_dim(b):
         first, second = a.frequencies(), b.frequencies()
         gaps = np.abs(first - second) / np.maximum(np.abs([first, second]).max(axis=0), np.finfo(float).tiny)
         if (off := np.flatnonzero(gaps > TOLERANCE)).size:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
+from ..axes import Axial
 from ..plan import POSITION_LIMIT
 from ..rope import Rope
-from .model import Model, depends_on_length, grouped, wavelengths, width
-from .terminal import CommandError, plain
+from .model import Model, depends_on_length, grouped, rotary_dim, wavelengths
+from .terminal import CommandError, plain, write_output
 
-_FORMATS = (".png", ".svg", ".pdf")
+FORMATS = (".png", ".svg", ".pdf")
 _STYLE = {
     "text.parse_math": False,  # a name may hold a dollar sign
     "font.size": 9,
@@ -32,7 +34,6 @@ _STYLE = {
 }
 _UNSCALED: dict[str, Any] = {"linestyle": "--", "linewidth": 1.0, "alpha": 0.8}
 _TRAINED: dict[str, Any] = {"linestyle": (0, (1.5, 1.5)), "linewidth": 1.3}
-_UNSTATED_LENGTH = 2**15
 _SMOOTHING = 0.25
 _LONGEST_NAME = 60
 
@@ -44,28 +45,18 @@ class _Curve:
     trained_length: int | None
 
 
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise CommandError(f"{path}: the output's name must end in one of {', '.join(_FORMATS)}")
-
-
 def save(models: Sequence[Model], length: int | None, path: Path) -> None:
     picture = io.BytesIO()
     with style.context(["default", _STYLE]):
         draw(models, length).savefig(picture, format=path.suffix[1:].lower(), dpi=120)
-    try:
-        path.write_bytes(picture.getvalue())
-    except FileNotFoundError:
-        raise CommandError(f"{path}: the folder {path.parent} does not exist") from None
-    except OSError as error:
-        raise CommandError(f"{path}: {error.strerror}") from error
+    write_output(path, picture.getvalue())
 
 
 def draw(models: Sequence[Model], length: int | None) -> Figure:
     curves = [
         curve for model, name in zip(models, _names(models), strict=True) for curve in _curves(model, name, length)
     ]
-    farthest = max(model.length(length) or _UNSTATED_LENGTH for model in models)
+    farthest = max(model.length_or_usual(length) for model in models)
     distances = np.geomspace(1, min(max(farthest, 2), POSITION_LIMIT), 400)
 
     figure = Figure(figsize=(9, 3.7 + 0.19 * max(len(curves), 2)), layout="constrained")
@@ -73,14 +64,14 @@ def draw(models: Sequence[Model], length: int | None) -> Figure:
     for index, curve in enumerate(curves):
         color, unscaled = f"C{index}", replace(curve.rope, scaling=None)
         for rope, line in ((curve.rope, {"linewidth": 1.8}), (unscaled, _UNSCALED))[: 2 if curve.rope.scaling else 1]:
-            left.plot(wavelengths(rope), color=color, **line)
+            left.plot(*_by_pair(rope), color=color, **line)
             right.plot(distances, _decay(rope, distances), color=color, **line)
     for trained_length, indices in grouped(curve.trained_length for curve in curves).items():
         if not trained_length:
             continue
-        for turn, index in enumerate(indices):
-            # Models of one trained length take turns along one dotted line.
-            line = _TRAINED | {"color": f"C{index}", "linestyle": (3 * turn, (1.5, 3 * len(indices) - 1.5))}
+        for place, index in enumerate(indices):
+            # Models with the same trained length share one dotted line, whose dots alternate between their colours.
+            line = _TRAINED | {"color": f"C{index}", "linestyle": (3 * place, (1.5, 3 * len(indices) - 1.5))}
             left.axhline(trained_length, **line)
             right.axvline(trained_length, **line)
     _label(left, right)
@@ -98,7 +89,7 @@ def _names(models: Sequence[Model]) -> list[str]:
 
 
 def _curves(model: Model, name: str, length: int | None) -> Iterator[_Curve]:
-    groups = {rope: layers for rope, layers in grouped(model.ropes).items() if width(rope)}
+    groups = {rope: layers for rope, layers in grouped(model.ropes).items() if rotary_dim(rope)}
     if not groups:
         raise CommandError(f"{model.source}: no layer has RoPE, so there is nothing to plot")
     length = model.length(length) or 1
@@ -106,15 +97,23 @@ def _curves(model: Model, name: str, length: int | None) -> Iterator[_Curve]:
         kind = f", {plain(model.description.kinds[layers[0]])[:_LONGEST_NAME]}" if len(groups) > 1 else ""
         scaling = f", {type(rope.scaling).__name__} scaling" if rope.scaling else ""
         when = f" at {length:,} tokens" if depends_on_length(rope) else ""
-        label = f"{name}{kind}: base {rope.base:,.10g}{scaling}{when}"
+        axes = f", {len(rope.axes.pairs)} axes" if rope.axes else ""
+        label = f"{name}{kind}: base {rope.base:,.10g}{axes}{scaling}{when}"
         yield _Curve(label, rope.for_length(length), model.description.trained_length)
+
+
+def _by_pair(rope: Rope) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each pair's index and wavelength. With `Axial`, the line breaks where the next axis's frequencies start again."""
+    waves = wavelengths(rope)
+    breaks = [*accumulate(rope.axes.pairs[:-1])] if isinstance(rope.axes, Axial) else []
+    return np.insert(np.arange(float(len(waves))), breaks, np.nan), np.insert(waves, breaks, np.nan)
 
 
 def _decay(rope: Rope, distances: NDArray[np.float64]) -> NDArray[np.float64]:
     """The score of a query with an equal key, over that at distance 0, when all pairs weigh the same.
 
     That is the mean cosine of the angles. Each is averaged over a Gaussian window whose width is `_SMOOTHING` times
-    the distance, since the ripple of the fast pairs would fill the picture.
+    the distance, or the ripple of the fast pairs would fill the picture. With axes, the distance is on every axis.
     """
     angles = np.outer(distances, rope.frequencies())
     return np.asarray((np.cos(angles) * np.exp(-0.5 * (_SMOOTHING * angles) ** 2)).mean(axis=1))

@@ -1,7 +1,7 @@
 """`ropekit show`: the facts of each kind of layer, as data and as text."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from rich.text import Text
 from ..plan import POSITION_LIMIT
 from ..rope import Rope
 from . import words
-from .model import Kind, Model, depends_on_length, wavelengths, width
+from .model import Kind, Model, depends_on_length, pair_axes, rotary_dim, wavelengths
 from .terminal import plain
 
 _LAST_POSITIONS = 1024
@@ -25,6 +25,9 @@ def facts(model: Model, length: int | None) -> dict[str, Any]:
         "trained_length": description.trained_length,
         "max_length": description.max_length,
         "permuted": description.permuted,
+        "part": description.part,
+        "coordinates": description.coordinates and description.coordinates._asdict(),
+        "length": length,
         "kinds": [_kind_facts(model, kind, length) for kind in model.kinds()],
     }
 
@@ -39,10 +42,13 @@ def _kind_facts(model: Model, kind: Kind, length: int | None) -> dict[str, Any]:
         "head_dim": rope.head_dim,
         "pairing": rope.pairing,
         "rotary_start": rope.rotary_start,
-        "rotary_dim": width(rope),
+        "rotary_dim": rotary_dim(rope),
         "base": rope.base,
         "scaling": rope.scaling and repr(rope.scaling),
+        "scaling_parameters": _parameters(rope.scaling),
         "axes": rope.axes and repr(rope.axes),
+        "pair_axes": pair_axes(rope) or None,
+        "frequencies": fixed.frequencies().tolist(),
         "attention_factor": fixed.attention_factor,
         "softmax_factor": fixed.softmax_factor,
         "shortest_wavelength": min(finite, default=None),
@@ -53,7 +59,16 @@ def _kind_facts(model: Model, kind: Kind, length: int | None) -> dict[str, Any]:
     }
 
 
+def _parameters(value: Any) -> Any:
+    """A scaling as an object with its class's name and its arguments. `PerAxis` holds further scalings."""
+    if is_dataclass(value):
+        arguments = {field.name: _parameters(getattr(value, field.name)) for field in fields(value) if field.repr}
+        return {"type": type(value).__name__} | arguments
+    return [*map(_parameters, value)] if isinstance(value, tuple) else value
+
+
 def _slow_pairs(rope: Rope, trained_length: int | None) -> int | None:
+    """How many pairs make less than one full turn in the trained length."""
     return sum(wave > trained_length for wave in wavelengths(rope).tolist()) if trained_length else None
 
 
@@ -72,12 +87,15 @@ def lines(model: Model, length: int | None) -> Iterator[Text]:
     trained, longest = (f"{n:,}" if n else "not stated" for n in (description.trained_length, description.max_length))
     yield Text(plain(model.source), "bold")
     yield _row("family", description.family or "not stated")
-    yield _row("trained length", trained)
-    yield _row("maximum length", longest)
+    if description.coordinates:
+        yield _row("coordinates", f"({', '.join(description.coordinates.order)}): {description.coordinates.scale}")
+    if not model.is_grid():
+        yield _row("trained length", trained)
+        yield _row("maximum length", longest)
     for kind in model.kinds():
         yield Text()
         yield Text(plain(f"{kind.name}: {words.layers(kind.layers) if description.counted else 'all layers'}"), "bold")
-        rows = _rows(model, kind, length) if width(kind.rope) else [("rotated", "nothing: no RoPE")]
+        rows = _rows(model, kind, length) if rotary_dim(kind.rope) else [("rotated", "nothing: no RoPE")]
         yield from (_row(*row) for row in (*rows, ("rope", repr(kind.rope))))
 
 
@@ -89,7 +107,7 @@ def _rows(model: Model, kind: Kind, length: int | None) -> Iterator[tuple[str, s
     rope, known = kind.rope, _kind_facts(model, kind, length)
     permuted = " (the converter permuted the q and k weights)" if model.description.permuted else ""
     yield "pairing", rope.pairing + permuted
-    yield "rotated", f"{words.rotated(rope)}, in {width(rope) // 2} pairs"
+    yield "rotated", f"{words.rotated(rope)}, in {rotary_dim(rope) // 2} pairs"
     yield "base", f"{rope.base:,.10g}"
     yield "scaling", words.brief(rope.scaling)
     if depends_on_length(rope):
@@ -103,8 +121,9 @@ def _rows(model: Model, kind: Kind, length: int | None) -> Iterator[tuple[str, s
     if (slow := known["slow_pairs"]) is not None:
         unscaled = _slow_pairs(replace(rope, scaling=None), model.description.trained_length)
         aside = f" ({unscaled} unscaled)" if unscaled != slow else ""
-        yield "slow pairs", f"{slow} of {width(rope) // 2} never complete a turn in the trained length{aside}"
+        yield "slow pairs", f"{slow} of {rotary_dim(rope) // 2} never complete a turn in the trained length{aside}"
     if length:
-        yield "float32 angles", f"off by up to {known['float32_error']:.2g} radians at {length:,} tokens"
-    else:
+        unit = "positions on an axis" if model.is_grid() else "tokens"
+        yield "float32 angles", f"off by up to {known['float32_error']:.2g} radians at {length:,} {unit}"
+    elif not model.is_grid():
         yield "float32 angles", "give --length to see their error"

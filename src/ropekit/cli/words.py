@@ -1,10 +1,10 @@
-"""A `Rope`'s parts in few words."""
+"""Short descriptions of a `Rope`'s parts, for `show` and `diff`."""
 
 import re
 
 from ..diagnosis.text import ranges
 from ..rope import Rope
-from .model import width
+from .model import rotary_dim
 
 _LONG_TUPLE = re.compile(r"\((?:[^(),=]+, ){4,}[^(),=]+\)")
 
@@ -14,7 +14,7 @@ def layers(indices: list[int]) -> str:
 
 
 def rotated(rope: Rope) -> str:
-    return f"features {rope.rotary_start}-{rope.rotary_start + width(rope) - 1} of {rope.head_dim}"
+    return f"features {rope.rotary_start}-{rope.rotary_start + rotary_dim(rope) - 1} of {rope.head_dim}"
 
 
 def brief(value: object) -> str:
@@ -23,4 +23,5 @@ def brief(value: object) -> str:
 
 
 def amount(value: float) -> str:
+    """A wavelength, as 6.28 or 20,473,564."""
     return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.3g}"
