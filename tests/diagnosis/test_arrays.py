@@ -168,10 +168,12 @@ def test_a_layer_without_rope_passes_as_a_copy():
     assert diagnose_arrays(x, x, layout="sd", expected=Rope(64, rotary_dim=0)).verdict == "right"
 
 
-@pytest.mark.parametrize("digits", ["%g", "%.6f", "%.4f"])
-def test_numbers_that_were_printed_pass(digits):
+@pytest.mark.parametrize(
+    ("digits", "fn"), [("%g", right), ("%.6f", right), ("%.4f", right), ("%g", torch_port(x=BF16))]
+)
+def test_numbers_that_were_printed_pass(digits, fn):
     x = random(2, 100, 64)
-    before, after = (np.char.mod(digits, array).astype(float) for array in (x, right(x, np.arange(100))))
+    before, after = (np.char.mod(digits, array).astype(float) for array in (x, run(fn, x, np.arange(100))))
     assert diagnose_arrays(before, after, layout="hsd", expected=PLAIN).verdict == "right"
 
 
