@@ -1,5 +1,8 @@
 import os
 
+# Idle OpenMP threads would spin on the cores that the other test worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 if not torch.cuda.is_available():

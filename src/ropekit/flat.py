@@ -14,7 +14,11 @@ __all__ = ["RopeConfig", "RopeEmbedding"]
 
 @dataclass(frozen=True)
 class RopeConfig:
-    """The first `dim` features turn; 0 turns none. `max_seq_len` bounds only `cos_at` and `sin_at`."""
+    """The first `dim` features rotate; 0 rotates none. `max_seq_len` bounds only `cos_at` and `sin_at`.
+
+    >>> RopeConfig(dim=4)
+    RopeConfig(base=10000.0, dim=4, max_seq_len=4096)
+    """
 
     base: float = 10000.0
     dim: int = 0
@@ -28,10 +32,18 @@ class RopeConfig:
             max_seq_len=integer("max_seq_len", self.max_seq_len),
         )
         if self.dim % 2:
-            raise ValueError(f"dim must be even, since features turn in pairs; got {self.dim}")
+            raise ValueError(f"dim must be even, since features rotate in pairs; got {self.dim}")
 
 
 class RopeEmbedding:
+    """Rotates flat buffers as a `RopeConfig` says.
+
+    >>> x = [1.0, 0.0, 1.0, 0.0]
+    >>> RopeEmbedding(RopeConfig(dim=2)).apply(x, seq_len=2, head_dim=2)
+    >>> np.round(x, 2)
+    array([1.  , 0.  , 0.54, 0.84])
+    """
+
     def __init__(self, config: RopeConfig) -> None:
         if not isinstance(config, RopeConfig):
             raise TypeError(f"config must be a RopeConfig, got {config!r}")
@@ -55,7 +67,7 @@ class RopeEmbedding:
         return self._config.max_seq_len if self.dim else 0
 
     def apply(self, x: Any, seq_len: int, head_dim: int) -> None:
-        """Reads `x` as `(seq_len, head_dim)` and turns the first `dim` features of row `m` by position `m`, in place.
+        """Reads `x` as `(seq_len, head_dim)` and rotates the first `dim` features of row `m` by `m`, in place.
 
         `x` is a flat writable float64 buffer, such as a NumPy array or an `array.array("d")`, or a list.
         """

@@ -388,7 +388,7 @@ class Rope:
             raise ValueError(f"rotary_dim must be at most head_dim - rotary_start ({room}), got {self.rotary_dim}")
         if self._width % 2:
             origin = f" (the rest of head_dim={self.head_dim})" if self.rotary_dim is None else ""
-            raise ValueError(f"rotary_dim must be even, since features turn in pairs; got {self._width}{origin}")
+            raise ValueError(f"rotary_dim must be even, since features rotate in pairs; got {self._width}{origin}")
         check_pairing(self.pairing)
         if not isinstance(self.scaling, Scaling | None):
             raise TypeError(f"scaling must be None or a ropekit.scaling value such as Linear(4), got {self.scaling!r}")

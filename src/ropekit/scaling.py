@@ -33,6 +33,14 @@ class Scaling:
     """The base of all scalings. Make a subclass a frozen dataclass, so that its `Rope` stays hashable.
 
     Define `scale`; or, if the frequencies depend on the sequence's length, define `for_length` and leave `scale` out.
+
+    >>> from ropekit import Rope
+    >>> @dataclass(frozen=True)
+    ... class Halved(Scaling):
+    ...     def scale(self, frequencies, base):
+    ...         return frequencies / 2
+    >>> Rope(4, 100, scaling=Halved()).frequencies()
+    array([0.5 , 0.05])
     """
 
     attention_factor: float = 1.0
@@ -57,7 +65,12 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Linear(Scaling):
-    """Position interpolation (Chen et al. 2023): every frequency is divided by `factor`."""
+    """Position interpolation (Chen et al. 2023): every frequency is divided by `factor`.
+
+    >>> from ropekit import Rope
+    >>> Rope(4, 100, scaling=Linear(4)).frequencies()
+    array([0.25 , 0.025])
+    """
 
     factor: float
 
@@ -70,7 +83,12 @@ class Linear(Scaling):
 
 @dataclass(frozen=True)
 class NTK(Scaling):
-    """NTK-aware scaling (Peng et al. 2023): the base grows until the slowest pair is `factor` times slower."""
+    """NTK-aware scaling (Peng et al. 2023): the base grows until the slowest pair is `factor` times slower.
+
+    >>> from ropekit import Rope
+    >>> Rope(4, 100, scaling=NTK(4)).frequencies()
+    array([1.   , 0.025])
+    """
 
     factor: float
 
@@ -83,7 +101,11 @@ class NTK(Scaling):
 
 @dataclass(frozen=True)
 class DynamicNTK(Scaling):
-    """No scaling up to `trained_length`; for a longer `n`, `NTK(factor * n / trained_length - (factor - 1))`."""
+    """No scaling up to `trained_length`; for a longer `n`, `NTK(factor * n / trained_length - (factor - 1))`.
+
+    >>> DynamicNTK(2, 1024).for_length(2048)
+    NTK(factor=3.0)
+    """
 
     factor: float
     trained_length: int
@@ -122,9 +144,14 @@ class SteppedNTK(Scaling):
 class Yarn(Scaling):
     """YaRN (Peng et al. 2023).
 
-    Pairs that turn more than `beta_fast` times in `trained_length` keep their frequency, those that turn less than
-    `beta_slow` times are divided by `factor`, and a ramp over the pair's index joins the two. `truncate` rounds the
+    Pairs that make more than `beta_fast` full turns in `trained_length` keep their frequency, those that make fewer
+    than `beta_slow` are divided by `factor`, and a ramp over the pair's index joins the two. `truncate` rounds the
     ramp's ends outward to whole pairs. Unless stated, `attention_factor` is `0.1 * ln(factor) + 1`.
+
+    >>> from ropekit import Rope
+    >>> rope = Rope(4, scaling=Yarn(4, 512))
+    >>> rope.frequencies(), round(rope.attention_factor, 3)
+    (array([1.    , 0.0025]), 1.139)
     """
 
     factor: float
@@ -168,6 +195,9 @@ class LongRope(Scaling):
 
     Unless stated, `attention_factor` is `sqrt(1 + ln(factor) / ln(trained_length))`, where `factor` is the model's
     maximum length over `trained_length`. `long_attention_factor`, if given, replaces it past `trained_length`.
+
+    >>> LongRope(short=(1, 2), long=(4, 8), trained_length=4096).for_length(5000)
+    Divisors(values=(4.0, 8.0), attention_factor=1.0)
     """
 
     short: tuple[float, ...]
@@ -200,6 +230,10 @@ class Llama3(Scaling):
 
     Pairs that turn more than `high_freq_factor` times in `trained_length` keep their frequency, those that turn less
     than `low_freq_factor` times are divided by `factor`, and a ramp over the number of turns joins the two.
+
+    >>> from ropekit import Rope
+    >>> Rope(4, scaling=Llama3(8, 512)).frequencies()
+    array([1.     , 0.00125])
     """
 
     factor: float
@@ -226,9 +260,13 @@ class Llama3(Scaling):
 
 @dataclass(frozen=True)
 class Proportional(Scaling):
-    """p-RoPE (Barbero et al. 2024): the fastest `fraction` of the pairs turn, divided by `factor`; the rest stand.
+    """p-RoPE (Barbero et al. 2024): only the fastest `fraction` of the pairs rotate, slowed by `factor`.
 
     Unlike a smaller `rotary_dim`, it pairs the features, and spaces the frequencies, over the whole head.
+
+    >>> from ropekit import Rope
+    >>> Rope(8, scaling=Proportional(0.5)).frequencies()
+    array([1. , 0.1, 0. , 0. ])
     """
 
     fraction: float
@@ -250,6 +288,10 @@ class Divisors(Scaling):
     """Each pair's frequency is divided by its own value.
 
     With `Axial` there is a value for every pair of the head, or one set that every axis uses.
+
+    >>> from ropekit import Rope
+    >>> Rope(4, 100, scaling=Divisors((1, 4))).frequencies()
+    array([1.   , 0.025])
     """
 
     values: tuple[float, ...]
@@ -269,6 +311,10 @@ class Frequencies(Scaling):
     """The frequencies themselves, in radians per position. A negative one rotates the other way.
 
     With `Axial` there is a value for every pair of the head, or one set that every axis uses.
+
+    >>> from ropekit import Rope
+    >>> Rope(4, scaling=Frequencies((0.5, -2))).frequencies()
+    array([ 0.5, -2. ])
     """
 
     values: tuple[float, ...]

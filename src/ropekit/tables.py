@@ -17,16 +17,24 @@ __all__ = ["RoPECache", "apply_rope", "precompute_rope_freqs", "rotate_half"]
 def precompute_rope_freqs(
     head_dim: int, max_seq_len: int, theta: float = 10000.0, device: torch.device | str | int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`(cos, sin)`, each float32 `(max_seq_len, head_dim)`: the `head_dim / 2` columns, then the same again."""
+    """`(cos, sin)`, each float32 `(max_seq_len, head_dim)`: the `head_dim / 2` columns, then the same again.
+
+    >>> precompute_rope_freqs(64, 1024)[0].shape
+    torch.Size([1024, 64])
+    """
     if integer("head_dim", head_dim, 1) % 2:
-        raise ValueError(f"head_dim must be even, since features turn in pairs; got {head_dim}")
+        raise ValueError(f"head_dim must be even, since features rotate in pairs; got {head_dim}")
     rope = Rope(head_dim, positive("theta", theta))
     like = torch.empty(0, dtype=torch.float32, device=device)
     return _rows(rope, 0, integer("max_seq_len", max_seq_len), like)
 
 
 def rotate_half(x: Tensor) -> Tensor:
-    """On the last axis: the second half negated, then the first half."""
+    """On the last axis: the second half negated, then the first half.
+
+    >>> rotate_half(torch.tensor([1, 2, 3, 4]))
+    tensor([-3, -4,  1,  2])
+    """
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x must have an even last axis, got the shape {tuple(x.shape)}")
     half = x.shape[-1] // 2
@@ -37,6 +45,10 @@ def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     """`x * cos + rotate_half(x) * sin` for `q` and `k` of shape `(B, H, T, D)`, with tables `(T, D)`.
 
     It is fused where the tables' halves are equal and need no gradient. On a GPU, comparing them waits for the device.
+
+    >>> q = k = torch.tensor([1.0, 0.0]).expand(1, 1, 2, 2)
+    >>> apply_rope(q, k, *precompute_rope_freqs(2, 2))[0][0, 0, 1]
+    tensor([0.5403, 0.8415])
     """
     for name, x in (("q", q), ("k", k)):
         if x.ndim < 2 or cos.shape[-2:] != x.shape[-2:] or sin.shape[-2:] != x.shape[-2:]:
@@ -55,6 +67,10 @@ class RoPECache(torch.nn.Module):
     """Holds the tables as the persistent buffers `cos` and `sin`.
 
     A cast or move computes them anew and rounds once. Tables loaded from a state dict are only converted.
+
+    >>> cos, sin = RoPECache(64, 1024).get(16)
+    >>> cos.shape
+    torch.Size([16, 64])
     """
 
     cos: Tensor

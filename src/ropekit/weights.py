@@ -23,7 +23,7 @@ def convert(weight: X, rope: Rope, *, to: str, heads: int, axis: int = 0) -> X:
 
     Args:
         weight: A NumPy array or a torch tensor of any dtype. The result is a new contiguous one of the same kind.
-        rope: Gives the present pairing, `head_dim` and the slice that turns. Other features stay in place.
+        rope: Gives the present pairing, `head_dim` and the slice that rotates. Other features stay in place.
         to: The pairing wanted, `"half"`, `"adjacent"` or, with `Axial`, `"half_per_axis"`.
         heads: How many heads lie along `axis`: the key-value heads for k, and 1 for a norm that the heads share.
             It is required because a fused qkv or a latent-attention weight would also divide into heads.
