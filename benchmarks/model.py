@@ -1,9 +1,10 @@
-"""End-to-end speed of a real model, stock against patched: `python -m benchmarks.model`."""
+"""End-to-end speed of a language model, stock against patched: `python -m benchmarks.model`."""
 
 import argparse
 import copy
 import platform
 import statistics
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -11,7 +12,21 @@ import transformers
 
 from ropekit import hf
 
+from .harness import Table, race
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN3_0_6B = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000},
+    "tie_word_embeddings": True,
+}
 
 
 def prefill(model, ids):
@@ -51,6 +66,39 @@ def measure(case, models, ids, seconds):
 def spread(values, digits=0):
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def qwen3_prompt(device="cpu", lengths=(1, 512), sizes=QWEN3_0_6B, **timing):
+    """A random model of Qwen3-0.6B's shape reads a prompt into a cache. Its QK norms are fused with the rotation."""
+    table = Table("A model of Qwen3-0.6B's shape reads a prompt", ["stock", "patched"], [("stock", "patched")])
+    for dtype in (torch.bfloat16, torch.float32):
+        models = _stock_and_patched(transformers.Qwen3Config(**sizes), dtype, device)
+        for length in lengths:
+            ids = torch.randint(sizes["vocab_size"], (1, length), device=device)
+            calls = {name: partial(_read, model, ids) for name, model in models.items()}
+            stock, patched = (call().double() for call in calls.values())
+            error = (patched - stock).norm() / stock.norm()
+            assert error < (1e-4 if dtype == torch.float32 else 0.05), f"the logits differ by {error:.1e}"
+            label = f"{length:,}, {str(dtype).removeprefix('torch.')}"
+            table.row(label, race(calls, **{"rounds": 7} | timing))
+
+
+def _stock_and_patched(config, dtype, device):
+    """Two models that share one set of weights, so that neither has better luck with its memory."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, weight in stock.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.8, 1.2)
+    patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    assert len(hf.patch(patched).norms) == 2 * config.num_hidden_layers
+    return {"stock": stock, "patched": patched}
+
+
+@torch.no_grad()
+def _read(model, ids):
+    return model(ids, logits_to_keep=1, use_cache=True).logits
 
 
 def main():

@@ -14,7 +14,8 @@ LEVELS = [
     {"kernels"},
     {"backends"},
     {"rope"},
-    {"tables", "flat", "positions", "weights", "hf", "diagnosis", "torch_ops"},
+    {"patching"},
+    {"tables", "flat", "positions", "weights", "hf", "diffusers", "diagnosis", "torch_ops"},
     {"cli"},
     {"__init__", "__main__"},
 ]

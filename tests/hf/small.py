@@ -45,6 +45,7 @@ _EXTRA = {
     "deepseek_v4": {"partial_rotary_factor": 0.5},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
+    "embedding_gemma2_text": {"global_head_dim": 32},  # not in the signature; with 512, rounding alone reaches 1e-5
     "gemma3_text": {"layer_types": [_SLIDING, _FULL] * 2},
     "gemma3n_text": {"layer_types": [_SLIDING, _FULL] * 2},
     "granitemoehybrid": {"position_embedding_type": "rope", "layer_types": ["mamba", "attention"] * 2},

@@ -10,3 +10,9 @@ from ropekit.hf import rotations
 def kernel_calls():
     with mock.patch.object(rotations, "rotate", wraps=rotations.rotate) as rotate:
         yield rotate.call_args_list
+
+
+def fused_norms(calls):
+    """The norms that these calls applied."""
+    norms = (call.kwargs["norm"] for call in calls)
+    return [norm for each in norms for norm in (each if isinstance(each, tuple) else (each,)) if norm is not None]

@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ropekit import hf
 from tests.hf.small import contents, distance, next_outputs, outputs, read, shared_model, small_model, tokens
-from tests.hf.spy import kernel_calls
+from tests.hf.spy import fused_norms, kernel_calls
 
 DRIFTING = """
 afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bitnet cohere cohere2 cohere2_moe cwm
@@ -119,6 +119,8 @@ def test_a_family_keeps_its_logits_and_loses_its_drift(family):
     if family not in ABSOLUTE:
         assert distance(outputs(model, 2**24), patched) < ROUNDING
     assert calls, report.note
+    assert len(fused_norms(calls)) >= len(report.norms)
+    assert (report.custom, report.left) == ((), ())
 
     hf.unpatch(model)
     assert torch.equal(outputs(model), stock)

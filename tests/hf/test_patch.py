@@ -23,7 +23,6 @@ from tests.hf.small import (
     shared_model,
     small_config,
     small_model,
-    small_vision_model,
     tokens,
 )
 from tests.hf.spy import kernel_calls
@@ -236,16 +235,6 @@ def test_a_model_loaded_partly_to_disk_is_patched(model, tmp_path):
     )
     hf.patch(loaded)
     assert_patched(loaded, outputs(model))
-
-
-def test_a_vision_tower_is_left_alone():
-    model = small_vision_model()
-    ids = torch.tensor([[5, 0, 2, 2, 2, 2, 2, 2, 7, 8]])
-    inputs = {"pixel_values": torch.randn(24, 24), "image_grid_thw": torch.tensor([[1, 4, 6]])}
-    stock, tower = model(ids, mm_token_type_ids=(ids == 2).int(), **inputs).logits, classes(model.model.visual)
-    assert hf.patch(model).exact == ("model.language_model.rotary_emb",)
-    assert classes(model.model.visual) == tower
-    assert distance(model(ids, mm_token_type_ids=(ids == 2).int(), **inputs).logits, stock) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

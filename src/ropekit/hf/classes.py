@@ -3,24 +3,37 @@
 Its attributes, weights and buffers stay as they are, so checkpoints do too, and undoing it is one assignment.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from . import methods
+from ..patching.origin import own_attributes
+from . import methods, rotations, tower_rotations, tower_tables
 from .errors import PatchError
-from .rotations import Rotation, replacement
+from .pending import DeferredNorm
+from .rotations import Function, Rotation
 from .tables import TableMaker, Tables
+from .tower_rotations import TowerRotation
+from .tower_tables import TowerTables
 
 Recipe = tuple[tuple[str | None, tuple[Any, ...]], ...]
-"""What a subclass is made from, as plain tuples that a pickle can hold. For a rotary module: the `Tables` of each
-layer type (None if there are no types). For an attention module: the `Rotation` of each function that it calls."""
+"""What a subclass is made from, as plain tuples that a pickle can hold. For a rotary module: the tables of each layer
+type (None if there are no types). For an attention module: the rotation of each function that it calls."""
+Changes = Mapping[str, tuple[nn.Module, type[nn.Module]]]
+"""Modules by name, each with the class that it is to have."""
 
-# The two roles of a patched module. Pickles hold these words.
-_ROTARY, _ATTENTION = "tables", "turns"
+# The roles of a patched module, by what its recipe holds. Pickles hold these words.
+_ROLES: dict[type, str] = {
+    Tables: "tables",
+    Rotation: "turns",
+    TowerTables: "tower tables",
+    TowerRotation: "tower rotations",
+}
+_ENTRY_TYPES = {role: entry_type for entry_type, role in _ROLES.items()}
 _STOCK = "_ropekit_stock"
 
 
@@ -36,46 +49,67 @@ def is_patched(module: nn.Module) -> bool:
     return stock_class(module) is not type(module)
 
 
-def is_from_transformers(cls: Any) -> bool:
-    """Whether transformers ships this class, and nobody has put a `forward` of their own on it."""
-    own_packages = {"transformers", "torch", "kernels"}  # transformers uses decorators from the other two
-    return cls.__module__.startswith("transformers.") and methods.packages(cls.forward) <= own_packages
+def called_functions(stock: type[nn.Module]) -> dict[str, Function]:
+    """The functions such as `apply_rotary_pos_emb` that the class's methods call, by name."""
+    return {name: own for _, method in _rotating(stock) for name, own in methods.rotation_functions(method).items()}
 
 
-def own_bases(cls: type) -> list[type]:
-    """The class and its bases, nearest first, apart from `nn.Module`."""
-    return [base for base in cls.__mro__ if base not in nn.Module.__mro__]
+def replacements(stock: type[nn.Module], found: Mapping[Any, Rotation | TowerRotation]) -> dict[str, Function]:
+    """A function that runs the fused kernel, for each of `called_functions`."""
 
+    def replacement(own: Function, rotation: Rotation | TowerRotation) -> Function | None:
+        if isinstance(rotation, Rotation):
+            return rotations.replacement(own, rotation)
+        return tower_rotations.replacement(own, rotation)
 
-def own_attributes(cls: type) -> dict[str, Any]:
-    """The class attributes that instances see, apart from those of `nn.Module`."""
-    return {name: value for base in reversed(own_bases(cls)) for name, value in vars(base).items()}
+    return {name: replacement(own, found[name]) or own for name, own in called_functions(stock).items()}
 
 
 def rotary_subclass(stock: type[nn.Module], tables: Mapping[str | None, Tables]) -> type[nn.Module]:
     """A subclass whose `forward` returns these tables, by layer type."""
-    return _subclass(stock, _ROTARY, tuple((key, tuple(fields)) for key, fields in tables.items()))
+    return _subclass(stock, _ROLES[Tables], _recipe(tables))
 
 
-def attention_subclass(stock: type[nn.Module], rotations: Mapping[str, Rotation]) -> type[nn.Module]:
-    """A subclass whose methods call the fused kernel in place of the functions with these names."""
-    return _subclass(stock, _ATTENTION, tuple((key, tuple(fields)) for key, fields in rotations.items()))
+def tower_rotary_subclass(stock: type[nn.Module], tables: TowerTables) -> type[nn.Module]:
+    """A subclass whose `forward` returns these tables for the coordinates of image patches."""
+    return _subclass(stock, _ROLES[TowerTables], _recipe({None: tables}))
 
 
-def revive(stock: type[nn.Module], role: str, recipe: Recipe) -> nn.Module:
+def attention_subclass(
+    stock: type[nn.Module], found: Mapping[str, Rotation | TowerRotation], norms: tuple[str, ...]
+) -> type[nn.Module]:
+    """A subclass that runs the fused kernel in place of these functions, and of the norms with these names."""
+    return _subclass(stock, _ROLES[type(next(iter(found.values())))], _recipe(found), norms)
+
+
+def attention_body(stock: type[nn.Module], functions: Mapping[str, Function], norms: Sequence[str]) -> dict[str, Any]:
+    """The class attributes that make a subclass call `functions`, and put off the norms with these names.
+
+    Only the methods that rotate see a `DeferredNorm`. Everything else finds the norm module under its usual name.
+    """
+    renamed = {name: f"_ropekit_{name}" for name in norms}
+    body = {name: methods.redirect(method, functions, renamed) for name, method in _rotating(stock)}
+    return body | {alias: _deferring(name) for name, alias in renamed.items()}
+
+
+def revive(stock: type[nn.Module], role: str, recipe: Recipe, norms: tuple[str, ...] = ()) -> nn.Module:
     """An empty patched module. Pickles call it, as `ropekit.hf._revive`, so its arguments may only be added to."""
-    return object.__new__(_subclass(stock, role, recipe))
+    return object.__new__(_subclass(stock, role, recipe, norms))
 
 
 revive.__module__, revive.__qualname__ = __name__.rpartition(".")[0], "_revive"
 
 
-def assign(changes: Mapping[str, tuple[nn.Module, type[nn.Module]]]) -> None:
+def check_assignable(changes: Changes) -> None:
+    for name, (module, cls) in changes.items():
+        if type(module) is not cls:
+            _check_forward(name, module)
+
+
+def assign(changes: Changes) -> None:
     """Gives each named module its new class: all of them, or none."""
-    changes = {name: (module, cls) for name, (module, cls) in changes.items() if type(module) is not cls}
-    for name, (module, _) in changes.items():
-        _check_forward(name, module)
-    for module, cls in changes.values():
+    check_assignable(changes)
+    for module, cls in [(module, cls) for module, cls in changes.values() if type(module) is not cls]:
         bound = {name: value.__name__ for name, value in vars(module).items() if _is_own_method(module, value)}
         module.__class__ = cls
         vars(module).update({name: MethodType(getattr(cls, method), module) for name, method in bound.items()})
@@ -103,16 +137,21 @@ def _check_forward(name: str, module: nn.Module) -> None:
         )
 
 
-def _subclass(stock: Any, role: str, recipe: Recipe) -> type[nn.Module]:
+def _rotating(stock: type[nn.Module]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, value) for name, value in own_attributes(stock).items() if methods.rotation_functions(value))
+
+
+def _recipe(entries: Mapping[Any, tuple[Any, ...]]) -> Recipe:
+    return tuple((key, tuple(fields)) for key, fields in entries.items())
+
+
+def _subclass(stock: Any, role: str, recipe: Recipe, norms: tuple[str, ...] = ()) -> type[nn.Module]:
     # The methods are part of the cache's key, since a program may replace one on the stock class between patches.
-    rotating = tuple(
-        (name, value) for name, value in own_attributes(stock).items() if methods.rotation_functions(value)
-    )
-    return _cached_subclass(stock, role, recipe, rotating)
+    return _cached_subclass(stock, role, recipe, norms, _rotating(stock))
 
 
 @cache  # Layers and copies share one class, so `torch.compile` compiles it once.
-def _cached_subclass(stock: Any, role: str, recipe: Recipe, rotating: tuple[tuple[str, Any], ...]) -> type[nn.Module]:
+def _cached_subclass(stock: Any, role: str, recipe: Recipe, norms: tuple[str, ...], _: object) -> type[nn.Module]:
     @wraps(stock.__init__)
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         # `type(module)(new_config)` builds a stock module: the recipe was checked against the old config only.
@@ -120,19 +159,23 @@ def _cached_subclass(stock: Any, role: str, recipe: Recipe, rotating: tuple[tupl
         stock.__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return revive, (stock, role, recipe), stock.__reduce_ex__(self, 2)[2]
+        arguments = (stock, role, recipe, norms) if norms else (stock, role, recipe)
+        return revive, arguments, stock.__reduce_ex__(self, 2)[2]
 
-    if role == _ROTARY:
-        body = {"forward": _rotary_forward(stock, recipe)}
+    entry_type = _ENTRY_TYPES[role]
+    entries = {key: entry_type(*fields) for key, fields in recipe}
+    if entry_type is Tables:
+        body = {"forward": _rotary_forward(stock, entries)}
+    elif entry_type is TowerTables:
+        body = {"forward": _tower_rotary_forward(stock, entries[None])}
     else:
-        rotations = {key: Rotation(*fields) for key, fields in recipe}
-        body = {name: _redirected(method, rotations) for name, method in rotating}
+        body = attention_body(stock, replacements(stock, entries), norms)
     body |= {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (stock,), {**body, _STOCK: stock, "__init__": __init__, "__reduce_ex__": __reduce_ex__})
 
 
-def _rotary_forward(stock: Any, recipe: Recipe) -> Any:
-    makers = {key: TableMaker(Tables(*fields)) for key, fields in recipe}
+def _rotary_forward(stock: Any, by_type: Mapping[str | None, Tables]) -> Any:
+    makers = {key: TableMaker(tables) for key, tables in by_type.items()}
 
     def forward(self: nn.Module, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
         maker = makers.get(None if None in makers else layer_type)
@@ -141,6 +184,17 @@ def _rotary_forward(stock: Any, recipe: Recipe) -> Any:
     return forward
 
 
-def _redirected(method: Any, rotations: Mapping[str | None, Rotation]) -> Any:
-    called = methods.rotation_functions(method)
-    return methods.redirect(method, {name: replacement(own, rotations[name]) or own for name, own in called.items()})
+def _tower_rotary_forward(stock: Any, tables: TowerTables) -> Any:
+    def forward(self: nn.Module, x: Tensor, position_ids: Tensor) -> Any:
+        was_compared = position_ids.ndim == tables.ids_ndim and position_ids.shape[-1] == len(tables.order)
+        return tower_tables.make(tables, x, position_ids) if was_compared else stock.forward(self, x, position_ids)
+
+    return forward
+
+
+def _deferring(name: str) -> property:
+    def norm(self: nn.Module) -> Any:
+        module = getattr(self, name)
+        return module if is_dynamo_compiling() or module is None else DeferredNorm(module)
+
+    return property(norm)

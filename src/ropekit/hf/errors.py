@@ -1,8 +1,8 @@
 """The exceptions that `ropekit.hf` raises when it cannot be sure of a right result."""
 
+from ..patching.report import PatchError
 
-class PatchError(ValueError):
-    """A model or its cache cannot be changed safely. The message says why, and both are left as they were."""
+__all__ = ["AngleMismatch", "PatchError"]
 
 
 class AngleMismatch(PatchError):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..patching.columns import arrange
 from .rotations import Function, Rotation, parameters, replacement
-from .tables import Tables, arrange
+from .tables import Tables
 
 Arguments = dict[str, Any]
 # The number of heads to try, for each name that transformers gives to a query or key argument.
@@ -28,7 +29,7 @@ def match(own: Function, tables: Sequence[Tables]) -> Rotation | None:
     trials = []
     for pairs, unrotated, heads_axis, names_axis in product(counts, (0, 6), (1, 2), (False, True)):
         arguments = _arguments(own, form, pairs, unrotated, heads_axis, names_axis)
-        if (result := _try(own, arguments)) is not None:
+        if (result := attempt(own, arguments)) is not None:
             trials.append((arguments, result))
     if not trials:
         return None
@@ -36,13 +37,13 @@ def match(own: Function, tables: Sequence[Tables]) -> Rotation | None:
         ("half", "adjacent", "regrouped"), (1, -1), (False, True), (1, 2)
     ):
         rotation = Rotation(form, widths, pairing, sign, trailing, heads_axis)
-        ours = replacement(_signature_only(own), rotation)
-        if ours and all(_agree(_try(ours, arguments), result) for arguments, result in trials):
+        ours = replacement(signature_only(own), rotation)
+        if ours and all(agree(attempt(ours, arguments), result) for arguments, result in trials):
             return rotation
     return None
 
 
-def _signature_only(own: Function) -> Function:
+def signature_only(own: Function) -> Function:
     """A function with `own`'s signature that does nothing, so a replacement cannot pass by falling back on `own`."""
 
     def nothing(*args: Any, **kwargs: Any) -> None:
@@ -68,7 +69,8 @@ def _arguments(own: Function, form: str, pairs: int, unrotated: int, heads_axis:
     return {name: values[name] for name in parameters(own) if name in values}
 
 
-def _try(function: Function, arguments: Arguments) -> tuple[Tensor, ...] | None:
+def attempt(function: Function, arguments: Arguments) -> tuple[Tensor, ...] | None:
+    """The function's results on copies of the arguments, or None if it fails."""
     try:
         result = function(**{name: a.clone() if isinstance(a, Tensor) else a for name, a in arguments.items()})
     except Exception:  # the model's code may refuse a call in any way
@@ -76,7 +78,7 @@ def _try(function: Function, arguments: Arguments) -> tuple[Tensor, ...] | None:
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _agree(ours: tuple[Tensor, ...] | None, theirs: tuple[Tensor, ...]) -> bool:
+def agree(ours: tuple[Tensor, ...] | None, theirs: tuple[Tensor, ...]) -> bool:
     if ours is None or [t.shape for t in ours] != [t.shape for t in theirs]:
         return False
     return all(torch.allclose(a, b.float(), rtol=0, atol=1e-5) for a, b in zip(ours, theirs, strict=True))

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..patching.columns import FORMS, arrange
+from ..patching.origin import is_from
 from ..rope import Rope
-from .classes import is_from_transformers, stock_class
-from .tables import FORMS, TableMaker, Tables, arrange
+from .classes import stock_class
+from .tables import TableMaker, Tables
 
 # The relative error that a stock module's float32 angles may have. Scalings that blend two frequencies lose about two
 # digits. The fastest pair is never blended, and its tighter bound shows a long position that is off by only one.
-_ANGLE_ERROR = 1e-4
+ANGLE_ERROR = 1e-4
 _FASTEST_ANGLE_ERROR = 2e-6
 _LAST_SMALL_POSITION = 7
 _MAX_TOKENS = 2**18
@@ -49,22 +51,28 @@ def is_rounded(frequencies: Tensor, exact: Tensor) -> bool:
     return was_cast and torch.allclose(frequencies, exact, rtol=2**-7, atol=2**-24)
 
 
+def cpu_copy(module: nn.Module, config: Any) -> Any:
+    """A stock copy of a rotary module on the CPU. A call may change `inv_freq`, so the module itself is never run."""
+    cls = stock_class(module)
+    copy = object.__new__(cls)
+    config = deepcopy(getattr(module, "config", config))  # transformers fills in a config's missing keys
+    vars(copy).update(vars(module), config=config)
+    built = {}
+    with suppress(TypeError):  # a class that is not built from a config
+        built = dict(cls(config).named_buffers())
+    vars(copy)["_buffers"] = {
+        name: _uncast(buffer, built.get(name)) for name, buffer in module.named_buffers(remove_duplicate=False)
+    }
+    return copy
+
+
 class _StockModule:
-    """The model's own code, run on the CPU on a copy of its module, since a call may change the module's `inv_freq`."""
+    """Runs the model's own code for one type of layer."""
 
     def __init__(self, module: nn.Module, config: Any, layer_type: str | None) -> None:
-        cls = stock_class(module)
-        self.is_custom = not is_from_transformers(cls)
+        self.is_custom = not is_from("transformers", stock_class(module))
         self.arguments = () if layer_type is None else (layer_type,)
-        self.module = object.__new__(cls)
-        config = deepcopy(getattr(module, "config", config))  # transformers fills in a config's missing keys
-        vars(self.module).update(vars(module), config=config)
-        built = {}
-        with suppress(TypeError):  # a class that is not built from a config
-            built = dict(cls(config).named_buffers())
-        vars(self.module)["_buffers"] = {
-            name: _uncast(buffer, built.get(name)) for name, buffer in module.named_buffers(remove_duplicate=False)
-        }
+        self.module = cpu_copy(module, config)
         # M-RoPE modules take position_ids as (axes, batch, tokens). Most merge the axes into one table.
         self.merges_axes = self._table_shape((1, 2, 5)) == (2, 5)
         self.needs_axes = self._table_shape((2, 5)) is None
@@ -144,7 +152,7 @@ def _agree(theirs: tuple[Tensor, ...], maker: TableMaker, rope: Rope, ids: Tenso
     if [table.shape for table in theirs] != [table.shape for table in ours]:
         return False
     frequencies = torch.from_numpy(rope.frequencies()).abs()
-    relative = torch.full_like(frequencies, _ANGLE_ERROR)
+    relative = torch.full_like(frequencies, ANGLE_ERROR)
     relative[0] = _FASTEST_ANGLE_ERROR
     positions = (ids.amax(0) if maker.axes else ids).clamp(min=_LAST_SMALL_POSITION)
     # A small angle's sine is as precise as the angle. Its cosine is near 1, so it has a rounding error besides.

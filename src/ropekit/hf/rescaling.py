@@ -10,10 +10,11 @@ from torch import nn
 
 from ..configs import describe
 from ..configs.description import Description, Layer
+from ..patching.probing import on_cpu
 from ..scaling import Proportional, Scaling, Yarn
 from . import classes, rope_parameters
 from .errors import AngleMismatch, PatchError
-from .text_model import TextModel, on_cpu
+from .text_model import TextModel
 
 # What transformers' dynamic NTK and LongRoPE leave on a rotary module once it has run.
 _LEFT_BY_CALLS = ("long_inv_freq", "max_seq_len_cached")

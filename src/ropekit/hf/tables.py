@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..patching.columns import arrange
 from ..rope import Rope
 from ..scaling import DynamicNTK, LongRope
-
-FORMS = ("halves", "neighbours", "once", "swapped", "complex")
-"""What a rotary module returns, for two pairs `a` and `b`. `halves`, `neighbours` and `once`: `(cos, sin)` with the
-columns `abab`, `aabb` and `ab`. `swapped`: `(sin, cos)` with `ab`. `complex`: one tensor, `cos + i sin`."""
 
 _UNROUNDED = "_ropekit_unrounded"
 
@@ -21,22 +18,11 @@ class Tables(NamedTuple):
 
     rope: Rope
     form: str
-    """One of `FORMS`."""
+    """One of `columns.FORMS`."""
     sign: int
     """Multiplies sin. A model that rotates backwards may negate sin here, or in the function that applies it."""
     follows_dtype: bool
     """Whether the tables take the dtype of half-precision hidden states, instead of staying float32."""
-
-
-def arrange(form: str, cos: Tensor, sin: Tensor) -> Any:
-    """Tables with one column for each pair, put into one of `FORMS`."""
-    if form == "halves":
-        return torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
-    if form == "neighbours":
-        return cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
-    if form == "complex":
-        return torch.complex(cos, sin)
-    return (sin, cos) if form == "swapped" else (cos, sin)
 
 
 def unrounded(table: Tensor) -> Tensor:
@@ -47,7 +33,7 @@ def unrounded(table: Tensor) -> Tensor:
     return table if counts_edits and table._version else getattr(table, _UNROUNDED)
 
 
-def _rounded(table: Tensor, dtype: torch.dtype) -> Tensor:
+def rounded(table: Tensor, dtype: torch.dtype) -> Tensor:
     """A stock layer needs tables in the model's dtype, and the kernel wants float32. So the one carries the other."""
     half = table.to(dtype)
     setattr(half, _UNROUNDED, table)
@@ -87,7 +73,7 @@ class TableMaker:
             cos, sin = torch.where(is_long, long_cos, cos), torch.where(is_long, long_sin, sin)
         tables = arrange(self.form, cos, sin if self.sign > 0 else -sin)
         if self.follows_dtype and x.dtype != dtype:
-            return _rounded(tables[0], x.dtype), _rounded(tables[1], x.dtype)
+            return rounded(tables[0], x.dtype), rounded(tables[1], x.dtype)
         return tables
 
     def _fixed(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

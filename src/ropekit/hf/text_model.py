@@ -1,15 +1,16 @@
 """Finds the text layers of a transformers model and their rotary modules, and checks those against the config."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..configs import describe
 from ..configs.description import ConfigError
+from ..patching import origin
+from ..patching.probing import on_cpu
+from ..patching.wrappers import only_model
 from ..rope import Rope
 from . import classes, match_tables
 from .errors import AngleMismatch, PatchError
@@ -18,20 +19,7 @@ from .tables import Tables
 
 def pretrained(model: nn.Module) -> Any:
     """The transformers model itself, which may be inside a wrapper such as PEFT's or `torch.compile`'s."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = [module for module in modules if isinstance(module, PreTrainedModel)]
-    if not found or not set(found) <= set(found[0].modules()):
-        raise TypeError(
-            f"model must be a transformers model, or a module that holds exactly one; got {type(model).__name__}"
-        )
-    return found[0]
-
-
-@contextmanager
-def on_cpu() -> Iterator[None]:
-    """For running pieces of a model in float32 on the CPU, whatever the caller's default device and autocast."""
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+    return only_model(model, PreTrainedModel, "model must be a transformers model")
 
 
 class TextModel:
@@ -44,8 +32,10 @@ class TextModel:
         except ConfigError as error:
             raise PatchError(f"the model's RoPE cannot be read from its config: {error}") from error
         self.config = self.whole_config.get_text_config()
-        self.modules = dict(_modules_of(model, type(self.config)))
-        self.rotary = {name: module for name, module in self.modules.items() if _is_rotary(module)}
+        self.modules = {
+            name: module for name, module, config in with_configs(model) if type(config) is type(self.config)
+        }
+        self.rotary = {name: module for name, module in self.modules.items() if is_rotary(module)}
         if not self.rotary:
             raise PatchError(f"this {self.description.family} model has no rotary module among its text layers")
 
@@ -69,10 +59,7 @@ class TextModel:
             return {name: self._verified(name, module) for name, module in self.rotary.items()}
 
     def _verified(self, name: str, module: nn.Module) -> dict[str | None, Tables]:
-        if weights := [weight for weight, _ in module.named_parameters()]:
-            raise PatchError(
-                f"{name} has learned weights ({', '.join(weights)}), which angles from the config would ignore"
-            )
+        check_no_weights(name, module)
         used_types = self.description.kinds
         found, unmatched = {}, {}
         for layer_type in match_tables.layer_types(module):
@@ -92,15 +79,22 @@ class TextModel:
         return found
 
 
-def _is_rotary(module: nn.Module) -> bool:
+def is_rotary(module: nn.Module) -> bool:
     return any("Rotary" in cls.__name__ for cls in type(module).__mro__)
+
+
+def check_no_weights(name: str, rotary: nn.Module) -> None:
+    if weights := [weight for weight, _ in rotary.named_parameters()]:
+        raise PatchError(
+            f"{name} has learned weights ({', '.join(weights)}), which angles from the config would ignore"
+        )
 
 
 def _mismatch(name: str, cls: type, layer_type: str | None, ropes: list[Rope]) -> AngleMismatch:
     advice = (
         "If the config or inv_freq was edited after loading, load the model again, and change its scaling with "
         "ropekit.hf.set_scaling or its rope_parameters in from_pretrained"
-        if classes.is_from_transformers(cls)
+        if origin.is_from("transformers", cls)
         else f"{cls.__name__} runs code from outside transformers, which may treat long inputs in its own way"
     )
     return AngleMismatch(
@@ -109,12 +103,11 @@ def _mismatch(name: str, cls: type, layer_type: str | None, ropes: list[Rope]) -
     )
 
 
-def _modules_of(model: nn.Module, config_class: type) -> Iterator[tuple[str, nn.Module]]:
-    """The modules whose own config, or else their nearest parent's, has this class. Each tower has its own class."""
-    belongs: dict[str, bool] = {}
+def with_configs(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module's name, the module, and its own config or else its nearest parent's. Each tower has its own."""
+    configs: dict[str, Any] = {}
     for name, module in model.named_modules():
         config = vars(module).get("config")
-        inherited = belongs.get(name.rpartition(".")[0], False)
-        belongs[name] = type(config) is config_class if isinstance(config, PreTrainedConfig) else inherited
-        if belongs[name]:
-            yield name, module
+        configs[name] = config if isinstance(config, PreTrainedConfig) else configs.get(name.rpartition(".")[0])
+        if configs[name] is not None:
+            yield name, module, configs[name]
