@@ -34,6 +34,6 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
 
 def test_the_reference_names_everything_that_is_public():
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    members = [getattr(ropekit, name) for name in (*ropekit.__all__, "hf", "tables", "torch_ops")]
+    members = [getattr(ropekit, name) for name in (*ropekit.__all__, "diffusers", "hf", "tables", "torch_ops")]
     names = [*ropekit.__all__, *(name for member in members for name in getattr(member, "__all__", ()))]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

@@ -11,7 +11,8 @@ from .kv_cache import KVCache
 from .norm import RMSNorm
 from .rope import Rope, rotate
 
-# `hf`, `tables` and `torch_ops` are public too. They need PyTorch, so they load on first use and `import *` skips them.
+# `diffusers`, `hf`, `tables` and `torch_ops` are public too. They need PyTorch, so they load on first use and
+# `import *` skips them.
 __all__ = [
     "ConfigError",
     "KVCache",
@@ -29,7 +30,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("hf", "tables", "torch_ops"):
+    if name not in ("diffusers", "hf", "tables", "torch_ops"):
         raise AttributeError(f"module 'ropekit' has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")
 
