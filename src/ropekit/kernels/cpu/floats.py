@@ -28,8 +28,9 @@ def widen(e: Emitter, bits: Value, dtype: str) -> Value:
         return bits
     if dtype == "float16" and _converts_float16(e):
         return e.fpext(e.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
-    words = e.zext(bits, like(bits, I32))
-    words = e.shl(words, constant(words, 16))
+    count = bits.type.count  # each value goes above 16 zero bits
+    words = e.pick(constant(bits, 0), bits, [count + i // 2 if i % 2 else i // 2 for i in range(2 * count)])
+    words = e.bitcast(words, like(bits, I32))
     if dtype == "bfloat16":
         return e.bitcast(words, like(words, F32))
     sign, size = _sign_and_size(e, words)
@@ -64,7 +65,7 @@ def _to_bfloat16(e: Emitter, value: Value) -> Value:
     parts = [e.pick(value, value, range(i, i + width)) for i in range(0, count, width)]
     name, kind = f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * width}", ir.VectorType(I16, 2 * width)
     halves = [e.extern(name, kind, high, low) for low, high in zip(parts[0::2], parts[1::2], strict=True)]
-    zeros = [e.icmp_signed("==", e.and_(half, constant(half, 0x7FFF)), constant(half, 0)) for half in halves]
+    zeros = [e.icmp_signed("==", e.and_(half, constant(half, 0x7F80)), constant(half, 0)) for half in halves]
     lanes = e.bitcast(e.or_(zeros[0], zeros[-1]), ir.IntType(2 * width))
     result = e.variable(e.pick(halves[0], halves[-1], range(count)))
     with e.if_then(e.icmp_signed("!=", lanes, lanes.type(0)), likely=False):
