@@ -130,7 +130,7 @@ def flatten(call: Call) -> tuple[tuple[Array, ...], tuple[Any, ...]]:
             form += arrays[0].shape[-1:], table[2:], table[-1:]
         for i, array in enumerate(sources):
             if array is not None:
-                form += (i,)
+                form += i, getattr(array, "ndim", None)
                 arrays += (array,)
     if outs is not None:
         arrays += outs
@@ -144,7 +144,7 @@ def flatten(call: Call) -> tuple[tuple[Array, ...], tuple[Any, ...]]:
                 form += ((norm.eps, norm.across_heads, norm.add_one, weight.shape),)
                 arrays += (weight,)
     if store is not None:
-        form += store.layout, store.values.shape[-1:]
+        form += store.layout, store.values.shape[-1:], getattr(store.slots, "ndim", None)
         arrays += store[:3]
         for scale in store[3:5]:
             form += (scale if type(scale) is float else None,)

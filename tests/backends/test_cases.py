@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cases import CASES
-from tests.runners import run_numpy, run_torch, use_kernel
+from tests.runners import forget_kernels, run_numpy, run_torch, use_kernel
 
 pytestmark = pytest.mark.parametrize("case", CASES, ids=str)
 
@@ -17,4 +17,11 @@ def test_torch_keeps_the_promise(case):
 
 def test_the_portable_formula_keeps_the_promise(case, monkeypatch):
     use_kernel(monkeypatch, None)
+    run_torch(case)
+
+
+def test_a_pytorch_without_dlpacks_exchange_api_keeps_the_promise(case, monkeypatch):
+    forget_kernels(monkeypatch)
+    monkeypatch.setattr("ropekit.backends.torch.direct._DESCRIBER", 0)
+    run_torch(case)
     run_torch(case)

@@ -29,14 +29,14 @@ def of(xs: Sequence[Array]) -> Any:
     if not xs:
         raise TypeError("there is no array to rotate: pass one or more as positional arguments")
     x = xs[0]
+    if type(x) is not np.ndarray and hasattr(x, "is_cuda"):
+        return _package.torch
     if isinstance(x, np.ndarray):
         if _is_torch_compiling():
             from .torch import from_numpy
 
             return from_numpy
         return _package.numpy
-    if hasattr(x, "is_cuda"):
-        return _package.torch
     if hasattr(x, "aval"):
         return _package.jax
     raise TypeError(f"arrays must be NumPy arrays, PyTorch tensors or JAX arrays, got {type(x).__name__}")

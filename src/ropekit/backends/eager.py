@@ -21,7 +21,7 @@ KernelClass: TypeAlias = Any
 
 
 @lru_cache(maxsize=1024)
-def kernel_slot(key: Hashable) -> list[Kernel]:
+def kernel_slot(key: Hashable, device: Hashable = None) -> list[Kernel]:
     """Empty until a call with this key has passed its checks. It then holds that call's kernel."""
     return []
 

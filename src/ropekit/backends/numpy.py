@@ -12,7 +12,7 @@ from ..memory import Region, writer_of
 from ..plan import POSITION_LIMIT
 from . import eager
 
-_NO_END = 2**63 - 1  # NumPy's storage cannot shrink under a view
+_ENDLESS = 2**63 - 1  # the size of a storage, since NumPy's cannot shrink under a view
 
 
 def run(call: Call) -> tuple[Array, ...]:
@@ -52,7 +52,7 @@ class _Memory(eager.Memory):
         words = [call.offset]
         for array in arrays:
             key += array.dtype, array.ndim
-            words += array.ctypes.data, _NO_END, *array.shape, *array.strides
+            words += _ENDLESS, 0, array.ctypes.data, *array.shape, *array.strides
         try:
             slot = eager.kernel_slot(key)
         except TypeError:  # an unhashable layout
@@ -62,7 +62,7 @@ class _Memory(eager.Memory):
         if slot and -POSITION_LIMIT < call.offset < POSITION_LIMIT:
             new = () if call.inplace or call.outs else tuple([self.empty_like(x) for x in results_of(call)])
             for y in new:
-                words += y.ctypes.data, *y.strides
+                words += _ENDLESS, 0, y.ctypes.data, *y.shape, *y.strides
             if slot[0].run(words, arrays + new, kernel_class is not None):
                 return new or call.outs or results_of(call)
         assert kernel_class is None, "the gate refused a call that passed its checks"

@@ -17,13 +17,13 @@ READABLE = (*FLOATS, "int64", "int32")
 
 
 class Kernel(Protocol):
-    def run(self, words: Sequence[int], arrays: Sequence[Array], checked: bool) -> bool:
+    def run(self, words: Sequence[int], arrays: tuple[Array, ...], checked: bool) -> bool:
         """Writes the outputs; or writes nothing and returns False, if the call is not plainly safe.
 
         Args:
-            words: The int offset, and then a record for each of `Spec.ports`. For a caller's array that is its
-                address, the end of its storage, its shape and its strides. For a new output it is the address and
-                the strides.
-            arrays: The same arrays themselves, outputs included.
+            words: The int offset, and then a record for each of `Spec.ports`: the bytes of the array's storage, its
+                offset there in elements, its address, its shape and its strides. With `Spec.describer`, a record has
+                only the first two, and an output that the back end has just allocated has none.
+            arrays: The arrays themselves, in the same order.
             checked: Whether `memory.check_overlap` has passed, which can clear arrays that the gate cannot.
         """

@@ -18,9 +18,9 @@ def callback(function: Any, name: str, signature: Any) -> Any:
     return _compiled(partial(numba.cfunc, signature), function, name)
 
 
-def entry(function: Any, name: str, signature: Any) -> Any:
-    """`function`, for Python to call. It releases the GIL, and is quicker to enter than through `ctypes`."""
-    return _compiled(partial(numba.njit, signature, nogil=True), function, name).get_overload(signature)
+def entry(function: Any, name: str, signature: Any, *, nogil: bool) -> Any:
+    """`function`, for Python to call. It is quicker to enter than through `ctypes`."""
+    return _compiled(partial(numba.njit, signature, nogil=nogil), function, name).get_overload(signature)
 
 
 def _compiled(decorator: Callable[..., Callable[[Any], Any]], function: Any, name: str) -> Any:

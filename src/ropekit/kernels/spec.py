@@ -35,8 +35,12 @@ class Port:
     written: bool = False
     own_input: "Port | None" = None
     """For an output: the input that it is allowed to be."""
-    new_like: "Port | None" = None
-    """For an output that the back end allocates: the input whose shape it has."""
+    is_new: bool = False
+    """Whether the back end allocates it."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout)
 
     def fix(self, axes: str) -> None:
         self.rules |= dict.fromkeys(axes, (Rule.CONSTANT, None, ""))
@@ -71,6 +75,8 @@ class Spec(NamedTuple):
     slots: Port | None
     strides_in_bytes: bool
     """How records give strides: NumPy counts bytes, and PyTorch elements."""
+    describer: int
+    """As in `dlpack.describer_of`: the function that tells the gate about each array, or 0."""
 
     @property
     def dtype(self) -> str:
@@ -87,7 +93,7 @@ class Spec(NamedTuple):
         return self.sources.cos is not None and bsh(self.sources.cos.layout, self.sources.cos.shape, 1)[2] != 1
 
 
-def describe(call: Call, strides_in_bytes: bool) -> Spec:
+def describe(call: Call, strides_in_bytes: bool, describer: int = 0) -> Spec:
     """For a call that `check_call` has passed. The rules say for later calls what that check says for this one."""
     call = converted(call, lambda name, array: Port(dtype_name(array), _layout(call, name, array), tuple(array.shape)))
     first = call.xs[0]
@@ -96,7 +102,7 @@ def describe(call: Call, strides_in_bytes: bool) -> Spec:
         x.fix("d")
     for port in written(call):
         port.written = True
-    new = [] if call.inplace or call.outs else [Port(x.dtype, x.layout, x.shape, new_like=x) for x in results_of(call)]
+    new = [] if call.inplace or call.outs else [Port(x.dtype, x.layout, x.shape, is_new=True) for x in results_of(call)]
     operands = [Operand(x, out) for x, out in zip(call.xs, new or call.outs or results_of(call), strict=False)]
     for x, out in zip(call.xs, call.outs or (), strict=False):
         out.follow(x, "bshd")
@@ -121,7 +127,8 @@ def describe(call: Call, strides_in_bytes: bool) -> Spec:
     _add_source_rules(call.sources, call.xs)
     pairs = call.plan.angles.pairs if call.plan.angles else call.sources.cos.shape[-1]
     slots = call.store and call.store.slots
-    return Spec(call.plan, pairs, (*flatten(call)[0], *new), tuple(operands), call.sources, slots, strides_in_bytes)
+    ports = (*flatten(call)[0], *new)
+    return Spec(call.plan, pairs, ports, tuple(operands), call.sources, slots, strides_in_bytes, describer)
 
 
 def _layout(call: Call, name: str, array: Array) -> str:

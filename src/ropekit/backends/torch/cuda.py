@@ -38,17 +38,17 @@ class Kernel(gpu.Kernel):
         self._float8 = [i for i, port in enumerate(spec.ports) if port.dtype in FLOAT8_MAX]
         self._device: torch.device | None = None
 
-    def run(self, words: Sequence[int], arrays: Sequence[Tensor], checked: bool) -> bool:
+    def run(self, words: Sequence[int], arrays: tuple[Tensor, ...], checked: bool) -> bool:
         if self._device is None:
             self.phases, self._device = _phases(self._plan, arrays[0].device), arrays[0].device
         if self._float8:  # as bytes, since Triton refuses float8 pointers on older devices
-            arrays = [t.view(torch.uint8) if i in self._float8 else t for i, t in enumerate(arrays)]
+            arrays = tuple([t.view(torch.uint8) if i in self._float8 else t for i, t in enumerate(arrays)])
         if torch.cuda.current_device() == self._device.index:
             return self._run_here(words, arrays, checked)
         with torch.cuda.device(self._device):  # Triton launches on the current device
             return self._run_here(words, arrays, checked)
 
-    def _run_here(self, words: Sequence[int], arrays: Sequence[Tensor], checked: bool) -> bool:
+    def _run_here(self, words: Sequence[int], arrays: tuple[Tensor, ...], checked: bool) -> bool:
         if id(self.phases) not in _captured and torch.cuda.is_current_stream_capturing():
             _captured[id(self.phases)] = self.phases
         return super().run(words, arrays, checked)

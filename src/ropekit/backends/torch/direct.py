@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from ...call import Call, flatten, named_arrays, results_of, written
 from ...checks import check_call
+from ...kernels import dlpack
 from ...kernels.spec import describe
 from ...memory import Region, writer_of
 from ...plan import POSITION_LIMIT
@@ -17,6 +18,9 @@ from .. import eager
 from ..eager import kernel_slot
 from . import formula
 from .tensors import check_kinds, has_memory
+
+
+_DESCRIBER = dlpack.describer_of(Tensor)  # 0 on older releases
 
 
 def launch(
@@ -27,25 +31,20 @@ def launch(
     words = [offset]
     try:
         for t in tensors:
-            shape, storage = t.shape, t.untyped_storage()
-            key += t.dtype, t.is_cpu or t.device, t.is_neg(), len(shape)
-            words += t.data_ptr(), storage.data_ptr() + storage.nbytes()
-            words += shape
-            words += t.stride()
-        slot = kernel_slot(key)
+            key += t.dtype, t.is_neg()
+            words += t.untyped_storage().nbytes(), t.storage_offset()
+        if not _DESCRIBER:  # with it, the gate compares these
+            key += tuple([(t.is_cpu or t.device, len(t.shape)) for t in tensors])
+        slot = kernel_slot(key, xs[0].is_cpu or xs[0].device)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
         slot = []
     if kernel_class and not slot:
-        slot.append(kernel_class(describe(call, strides_in_bytes=False)))
+        slot.append(kernel_class(describe(call, strides_in_bytes=False, describer=_DESCRIBER)))
 
     if slot and -POSITION_LIMIT < offset < POSITION_LIMIT:
-        new: tuple[Tensor, ...] = ()
-        if not (inplace or outs):
-            for x in xs[:1] if store else xs:  # a comprehension would cost a call before Python 3.12
-                y = empty_like(x)
-                new += (y,)
-                words.append(y.data_ptr())
-                words += y.stride()
+        new = () if inplace or outs else (empty_like(xs[0]),) if store else tuple(map(empty_like, xs))
+        if not _DESCRIBER:
+            words = _full_records(offset, tensors + new)
         if new and not store:
             if slot[0].run(words, tensors + new, kernel_class is not None):
                 return new
@@ -57,6 +56,14 @@ def launch(
                 return new or outs or results_of(call)
     assert kernel_class is None, "the gate refused a call that passed its checks"
     return _run_with_checks(call)
+
+
+def _full_records(offset: int, tensors: tuple[Tensor, ...]) -> list[int]:
+    """For a gate that cannot ask DLPack."""
+    words = [offset]
+    for t in tensors:
+        words += t.untyped_storage().nbytes(), t.storage_offset(), t.data_ptr(), *t.shape, *t.stride()
+    return words
 
 
 def _run_with_checks(call: Call) -> tuple[Tensor, ...]:

@@ -24,9 +24,9 @@ except (ImportError, AttributeError):
 _TELLS_EXPORT = hasattr(torch.compiler, "is_exporting")  # since PyTorch 2.7
 
 
-def is_watched() -> bool:
+def is_watched() -> object:
     """Whether anything may be following PyTorch's operations, and so would miss a kernel's direct launch."""
-    return bool(
+    return (
         is_dynamo_compiling()
         or not _FOUND
         or _are_functorch_transforms_active()

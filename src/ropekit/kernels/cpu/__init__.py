@@ -35,12 +35,11 @@ class Kernel:
         """Each row sums a fixed run of tokens, so the gradient depends on neither timing nor the number of threads."""
         return min(-(-tokens // _WEIGHT_GRAD_TOKENS), _WEIGHT_GRAD_ROWS)
 
-    def run(self, words: Sequence[int], arrays: Sequence[Array], checked: bool) -> bool:
-        job = self._job + self._pack(*words)
+    def run(self, words: Sequence[int], arrays: tuple[Array, ...], checked: bool) -> bool:
+        job = self._job + self._pack(id(arrays), *words)
         if checked:
             memoryview(job).cast("q")[j.CHECKED] = 1
-        status = self._start(job, threads.BYTES_PER_THREAD)
-        if status == start.DONE:
+        if not (status := self._start(job, threads.BYTES_PER_THREAD)):
             return True
         if status > 0:
             status = self._run_large(job, status)

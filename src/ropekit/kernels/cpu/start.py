@@ -1,4 +1,4 @@
-"""Where Python enters the CPU kernel. A small call is checked and run in this one step."""
+"""Where Python enters the CPU kernel. A small call is checked and run in this one step, which holds the GIL."""
 
 from functools import cache
 from typing import Any
@@ -28,7 +28,7 @@ def compiled() -> Any:
             return size
         return OUT_OF_MEMORY if size and run_loop(job, 0, job[w.TOKENS]) else DONE
 
-    return disk.entry(start, "start", types.int64(gate.BUFFER, types.int64))
+    return disk.entry(start, "start", types.int64(gate.BUFFER, types.int64), nogil=False)
 
 
 @inner

@@ -40,7 +40,7 @@ def _serial() -> Any:
         job = gate.words_of(buffer)
         return run_loop(job, 0, job[w.TOKENS])
 
-    return disk.entry(serial, "serial", types.int64(gate.BUFFER))
+    return disk.entry(serial, "serial", types.int64(gate.BUFFER), nogil=True)
 
 
 @cache
@@ -53,7 +53,7 @@ def _parallel() -> Any:
     _start_layer()
     if numba.threading_layer() == "workqueue":
         return None
-    return disk.entry(parallel, "parallel", types.int64(gate.BUFFER, types.int64))
+    return disk.entry(parallel, "parallel", types.int64(gate.BUFFER, types.int64), nogil=True)
 
 
 def _start_layer() -> None:

@@ -47,19 +47,15 @@ class Kernel:
         """A row for each program. Programs that take different heads can share a row that has a place for each head."""
         return -(-tokens // arguments.tile(head_dim)[0]) * (1 if by_head else int(BACKWARD_RUNS.value))
 
-    def run(self, words: Sequence[int], arrays: Sequence[Array], checked: bool) -> bool:
-        job = self.admitted(words, checked)
-        if job is None:
+    def run(self, words: Sequence[int], arrays: tuple[Array, ...], checked: bool) -> bool:
+        buffer = self._job + self._pack(id(arrays), *words)
+        job = memoryview(buffer).cast("q")
+        job[j.CHECKED] = checked
+        if not self._admit(buffer):
             return False
         for kernel, grid, values in self.launches(job, arrays):
             kernel[grid](*values, num_warps=self.warps)
         return True
-
-    def admitted(self, words: Sequence[int], checked: bool) -> memoryview | None:
-        buffer = self._job + self._pack(*words)
-        job = memoryview(buffer).cast("q")
-        job[j.CHECKED] = checked
-        return job if self._admit(buffer) else None
 
     def launches(
         self, job: memoryview, arrays: Sequence[Array]
