@@ -53,9 +53,9 @@ class Emitter:
     def word(self, address: Value, index: Value | int) -> Value:
         return self.read(self.at(address, _word(index), 8), I64)
 
-    def prefetch(self, address: Value, *, write: bool) -> None:
+    def prefetch(self, address: Value) -> None:
         """A hint, which is harmless at any address."""
-        self.extern("llvm.prefetch.p0", VOID, self.inttoptr(address, POINTER), I32(int(write)), I32(3), I32(1))
+        self.extern("llvm.prefetch.p0", VOID, self.inttoptr(address, POINTER), I32(0), I32(3), I32(1))
 
     def write(self, address: Value, value: Value, alignment: int = 0) -> None:
         """With an `alignment` it writes past the caches, which needs a fence afterwards."""

@@ -28,9 +28,8 @@ def widen(e: Emitter, bits: Value, dtype: str) -> Value:
         return bits
     if dtype == "float16" and _converts_float16(e):
         return e.fpext(e.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
-    count = bits.type.count  # each value goes above 16 zero bits
-    words = e.pick(constant(bits, 0), bits, [count + i // 2 if i % 2 else i // 2 for i in range(2 * count)])
-    words = e.bitcast(words, like(bits, I32))
+    words = e.zext(bits, like(bits, I32))
+    words = e.shl(words, constant(words, 16))
     if dtype == "bfloat16":
         return e.bitcast(words, like(words, F32))
     sign, size = _sign_and_size(e, words)

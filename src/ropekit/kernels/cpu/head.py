@@ -92,8 +92,8 @@ def all_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
 
 
 def _widest(head: Head) -> int:
-    """A cache line of 16-bit inputs, or 16 wider ones."""
-    return 32 if ITEMSIZE[head.dtype] == 2 and not head.adjacent else 16
+    """bfloat16 is rounded 32 values at a time."""
+    return 32 if head.dtype == "bfloat16" else 16
 
 
 def _steps(e: Emitter, count: int, widest: int) -> Iterator[tuple[Value, int]]:

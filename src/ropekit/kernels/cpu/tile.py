@@ -111,14 +111,11 @@ def _walk_heads(e: Emitter, arithmetic: Arithmetic, first: Value, last: Value, p
 
 
 def _prefetch(e: Emitter, head: Head, place: Place) -> None:
-    streams = [(place.x, head.dtype, False)]
-    if place.normalised is not None:
-        streams.append((place.normalised, head.dtype, False))
-    if not head.streams and not head.paged:
-        streams.append((place.out, head.out_dtype, True))
-    for address, dtype, write in streams:
-        with e.loop(I64(_AHEAD), I64(_AHEAD + head.features * ITEMSIZE[dtype]), _LINE) as ahead:
-            e.prefetch(e.add(address, ahead), write=write)
+    """Of the inputs only. Prefetching the output too is slower while the data fits the caches, and no faster after."""
+    for address in (place.x, place.normalised):
+        if address is not None:
+            with e.loop(I64(_AHEAD), I64(_AHEAD + head.features * ITEMSIZE[head.dtype]), _LINE) as ahead:
+                e.prefetch(e.add(address, ahead))
 
 
 def _weight_grad_row(e: Emitter, job: Value, operand: Value, row: Value, token: Value) -> Value:
