@@ -4,6 +4,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
@@ -70,6 +72,15 @@ def test_inductor_fuses_the_rotation_with_a_norm_keeps_the_promise_and_computes_
     assert with_sines
     assert not any(re.search(r"x\d<static_cast<int64_t>\((7|3|35|15)L\)", loop) for loop in with_sines)
     assert any(re.search(r"x\d<static_cast<int64_t>\((7|35)L\)", loop) for loop in loops)
+
+
+@pytest.mark.parametrize(("tokens", "uses_kernel"), [(2**10, False), (2**18, True)])
+def test_a_large_compiled_call_on_the_cpu_keeps_the_kernel(tokens, uses_kernel):
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    out = torch.compile(lambda x: ROPE(x, layout="sd"), fullgraph=True, backend=backend)(X.repeat(tokens, 1))
+    assert_near(out[-1:], oracle.rotated(X, tokens - 1))
+    assert ("ropekit.rotate" in graphs[0]) == uses_kernel
 
 
 def test_inductor_writes_a_cache_where_it_lies():

@@ -5,7 +5,7 @@ sizes. A call of a new form, or one that the gate refuses, comes to `run_with_ch
 """
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 from ..call import Call, changed, converted, written
@@ -26,12 +26,14 @@ def kernel_slot(key: Hashable, device: Hashable = None) -> list[Kernel]:
     return []
 
 
+@cache
 def cpu_kernel() -> Callable[[Spec], Kernel] | None:
     from ..kernels import cpu  # imports Numba
 
     return cpu.Kernel if can_compile() else None
 
 
+@cache
 def can_compile() -> bool:
     import numba
 

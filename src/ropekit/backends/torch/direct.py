@@ -92,10 +92,9 @@ def _check_writable(call: Call, targets: tuple[Tensor, ...]) -> None:
 
 def kernel_for(call: Call) -> eager.KernelClass | None:
     """None where the formula must serve."""
-    device = call.xs[0].device
-    if device.type == "cpu":
+    if call.xs[0].is_cpu:
         return eager.cpu_kernel()
-    if device.type == "cuda" and _has_triton() and eager.can_compile():  # ROCm's devices are "cuda" too
+    if call.xs[0].is_cuda and _has_triton() and eager.can_compile():  # ROCm's devices are "cuda" too
         from . import cuda
 
         return cuda.kernel_for(call)

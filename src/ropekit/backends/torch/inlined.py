@@ -22,6 +22,9 @@ from .tensors import check_number
 # PyTorch's disk cache knows an operator by its arguments, so one of them must change when the code behind it does.
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
+_KERNEL_BYTES = 2**22
+"""From this size the CPU kernel is faster than Inductor's code, by as much as fusing with a norm would gain."""
+
 operators.LIBRARY.define(
     f"inlined(Tensor[] xs, str plan, str layout, SymInt start, {operators.SOURCES}, {operators.NORMS}, int revision)"
     " -> Tensor[]"
@@ -60,9 +63,13 @@ def _expand(xs: list[Tensor], plan: str, layout: str, offset: Any, *rest: Any) -
 
 
 def _is_worth_inlining(call: Call) -> bool:
-    """Not for a back end that runs each operation by itself, nor where only the kernel can check `cu_seqlens`."""
-    boundaries = call.sources.cu_seqlens
-    return internals.is_watched() and not (boundaries is not None and boundaries.is_cpu)
+    if not internals.is_watched():  # this compiler's back end runs each operation by itself
+        return False
+    if call.sources.cu_seqlens is not None and call.sources.cu_seqlens.is_cpu:  # only the kernel checks its values
+        return False
+    size = sum(x.numel() * x.element_size() for x in call.xs)
+    # A size that is symbolic may be small, and comparing it would cost a compilation.
+    return not (call.xs[0].is_cpu and call.norms is None and isinstance(size, int) and size >= _KERNEL_BYTES)
 
 
 def _like(x: Tensor, y: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from .. import REAL_SIZE
 from .. import job as j
 from . import vectors
 from . import words as w
-from .emit import F64, I64, WIDTH, Emitter, Value, constant, real_type
-from .floats import as_real
+from .emit import F64, I32, I64, WIDTH, Emitter, Value, constant, real_type
+from .floats import as_real, has_bfloat16
 from .head import Head, Piece, all_pieces, rotating_pieces, still_pieces
 from .sources import read_float
 
@@ -67,9 +67,11 @@ class Arithmetic:
                 xs = self._load(piece, place.normalised)
                 self._add_products(totals[0], xs, xs)
                 self._add_products(totals[1], self._weighted(piece, place, self._rotated(piece, place)), xs)
-        else:  # the order does not matter, and adjacent pairs are the cheapest to widen
-            plain = self.head._replace(start=0, blocks=(self.head.features // 2,), adjacent=True)
-            for piece in all_pieces(e, plain if self.head.dtype == "bfloat16" else self.head.unrotated()):
+        elif self.head.dtype == "bfloat16":  # the order does not matter, and adjacent pairs need no shuffle
+            for piece in all_pieces(e, self.head._replace(start=0, blocks=(self.head.features // 2,), adjacent=True)):
+                self._add_bfloat16_squares(totals[0], piece, place)
+        else:
+            for piece in all_pieces(e, self.head.unrotated()):
                 xs = self._load(piece, place.x)
                 self._add_products(totals[0], xs, xs)
         return [e.load(total) for total in totals]
@@ -99,10 +101,16 @@ class Arithmetic:
                     vectors.copy(e, piece, place.x, place.out, head.dtype, self.alignment)
 
     def _forward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
-        xs = self._load(piece, place.x)
+        e, xs = self.e, self._load(piece, place.x)
         if factors:
-            xs = self._weighted(piece, place, self._times(xs, factors[0]))
-        return self._rotate(piece, place, xs)
+            xs = self._times(xs, factors[0])
+        if piece.pair is None or self.norm is None or self.norm.weight_by_head or not self.has_weight:
+            return self._rotate(piece, place, self._weighted(piece, place, xs))
+        # The weights go into cos and sin, whose products then serve all of a token's heads.
+        cos, sin = self._cos_sin(piece, place)
+        (cos_a, cos_b), (sin_a, sin_b) = (self._weighted(piece, place, [table, table]) for table in (cos, sin))
+        a, b = xs
+        return [e.math("fmuladd", a, cos_a, e.fneg(e.fmul(b, sin_b))), e.math("fmuladd", b, cos_b, e.fmul(a, sin_a))]
 
     def _backward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
         e, (r, of_mean) = self.e, factors
@@ -124,13 +132,13 @@ class Arithmetic:
     def _rotate(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
         if piece.pair is None:
             return xs
-        e, (a, b) = self.e, xs
-        row, to_sin = (
-            e.at(place.angles, piece.pair, self.real_size),
-            w.row_size(sum(self.head.blocks), self.head.dtype) // 2,
-        )
-        cos, sin = (e.read(e.at(row, i, to_sin), self.real, piece.width, invariant=True) for i in (0, 1))
+        e, (a, b), (cos, sin) = self.e, xs, self._cos_sin(piece, place)
         return [e.math("fmuladd", a, cos, e.fneg(e.fmul(b, sin))), e.math("fmuladd", b, cos, e.fmul(a, sin))]
+
+    def _cos_sin(self, piece: Piece, place: Place) -> list[Value]:
+        e, to_sin = self.e, w.row_size(sum(self.head.blocks), self.head.dtype) // 2
+        row = e.at(place.angles, piece.pair, self.real_size)
+        return [e.read(e.at(row, i, to_sin), self.real, piece.width, invariant=True) for i in (0, 1)]
 
     def _weighted(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
         e, norm = self.e, self.norm
@@ -148,6 +156,19 @@ class Arithmetic:
 
     def _times(self, xs: list[Value], factor: Value) -> list[Value]:
         return [self.e.fmul(x, self.e.splat(factor, x.type.count)) for x in xs]
+
+    def _add_bfloat16_squares(self, total: Value, piece: Piece, place: Place) -> None:
+        """In one instruction where the processor has it. That drops subnormals, whose squares are 0 in any case."""
+        e = self.e
+        if piece.pair is None or piece.width < WIDTH or not has_bfloat16(e):
+            xs = self._load(piece, place.x)
+            self._add_products(total, xs, xs)
+            return
+        for i in range(0, piece.width, WIDTH):
+            words = e.read(e.at(e.at(place.x, piece.feature, 2), i, 4), I32, WIDTH)
+            e.store(
+                e.extern("llvm.x86.avx512bf16.dpbf16ps.512", e.load(total).type, e.load(total), words, words), total
+            )
 
     def _add_products(self, total: Value, firsts: list[Value], seconds: list[Value]) -> None:
         e = self.e

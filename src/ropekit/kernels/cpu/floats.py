@@ -58,7 +58,7 @@ def narrow(e: Emitter, value: Value, dtype: str) -> Value:
 def _to_bfloat16(e: Emitter, value: Value) -> Value:
     """By the processor's own conversion where it has one. That flushes subnormals, so any zero is rounded again."""
     count = value.type.count
-    if count < 8 or "+avx512bf16" not in e.features():
+    if count < 8 or not has_bfloat16(e):
         return _to_bfloat16_in_integers(e, value)
     width = min(count // 2, 16)
     parts = [e.pick(value, value, range(i, i + width)) for i in range(0, count, width)]
@@ -105,6 +105,10 @@ def _rounded_size(e: Emitter, size: Value, dtype: str) -> Value:
 
 def _sign_and_size(e: Emitter, words: Value) -> tuple[Value, Value]:
     return e.and_(words, constant(words, -(2**31))), e.and_(words, constant(words, 2**31 - 1))
+
+
+def has_bfloat16(e: Emitter) -> bool:
+    return "+avx512bf16" in e.features()
 
 
 def _converts_float16(e: Emitter) -> bool:

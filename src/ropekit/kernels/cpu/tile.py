@@ -19,11 +19,13 @@ from .sources import element, read_integer
 
 SIGNATURE = types.void(*[types.int64] * 7)
 _LINE = 64
-_AHEAD = 2048
-"""How many bytes ahead to prefetch. The processor's own prefetcher stops at the end of each page."""
+_AHEAD = 4096
+"""How many bytes of work ahead to prefetch, at least. The processor's own prefetcher stops at the end of each page."""
+_FAR = 8192
+"""A token's heads that take more than this would leave the L1 cache if they were prefetched a whole token ahead."""
 _GROUP = 2
 """For memory ordered by head. More heads share each load of a row, but their streams compete for cache sets."""
-_NORM_RUN = 4
+_NORM_RUN = 8
 """How many heads' sums of squares are taken before the first is used, so that none waits for its square root."""
 
 _HEADS: dict[str, Head] = {}
@@ -60,12 +62,12 @@ def _tile(
     by_head = e.and_(by_head, e.icmp_signed("!=", x.head_stride, I64(0)))
     together = head.norm is not None and head.norm.across_heads
     group = e.greatest(heads if together else e.select(by_head, I64(_GROUP), heads), I64(1))
-    slot_in_page = (row, token) if head.paged else None
+    ahead = _distance_ahead(e, x.token_stride, e.mul(group, I64(max(head.features, 1) * ITEMSIZE[head.dtype])))
 
     with e.loop(I64(0), heads, group) as first, e.loop(I64(0), tokens) as t:
         last = e.least(e.add(first, group), heads)
         angles = e.at(rows, t, w.row_size(sum(head.blocks), head.dtype))
-        slot = slot_in_page and read_integer(e, job, e.word(job, w.SLOTS), row, e.add(token, t))
+        slot = read_integer(e, job, e.word(job, w.SLOTS), row, e.add(token, t)) if head.paged else None
         with e.if_then(e.icmp_signed(">=", slot, I64(0))) if head.paged else nullcontext():
             target = out.page_address(slot) if head.paged else out.token_address(t)
 
@@ -75,17 +77,19 @@ def _tile(
                     x.head_address(x.token_address(t), h), out.head_address(target, h), angles, h, saved, weight_grad
                 )
 
-            _walk_heads(e, arithmetic, first, last, place)
+            _walk_heads(e, arithmetic, first, last, place, ahead)
     if head.streams:
         e.fence("seq_cst")
 
 
-def _walk_heads(e: Emitter, arithmetic: Arithmetic, first: Value, last: Value, place: Callable[[Value], Place]) -> None:
+def _walk_heads(
+    e: Emitter, arithmetic: Arithmetic, first: Value, last: Value, place: Callable[[Value], Place], ahead: Value
+) -> None:
     """One token's heads from `first` up to `last`. A norm reads them twice, the second time from the L1 cache."""
     head = arithmetic.head
 
     def finish(h: Value, factors: list[Value]) -> None:
-        _prefetch(e, head, place(h))
+        _prefetch(e, head, place(h), ahead)
         arithmetic.finish(place(h), factors)
 
     if head.norm is None:
@@ -110,12 +114,18 @@ def _walk_heads(e: Emitter, arithmetic: Arithmetic, first: Value, last: Value, p
                 finish(h, [e.load(e.gep(array, [e.sub(h, start)])) for array in kept])
 
 
-def _prefetch(e: Emitter, head: Head, place: Place) -> None:
+def _distance_ahead(e: Emitter, token_stride: Value, group_size: Value) -> Value:
+    """To the same head some tokens later, which skips whatever else a fused buffer holds in between."""
+    by_tokens = e.and_(e.icmp_signed("!=", token_stride, I64(0)), e.icmp_signed("<=", group_size, I64(_FAR)))
+    return e.select(by_tokens, e.mul(token_stride, e.divide_up(I64(_AHEAD), group_size)), I64(_FAR // 2))
+
+
+def _prefetch(e: Emitter, head: Head, place: Place, ahead: Value) -> None:
     """Of the inputs only. Prefetching the output too is slower while the data fits the caches, and no faster after."""
     for address in (place.x, place.normalised):
         if address is not None:
-            with e.loop(I64(_AHEAD), I64(_AHEAD + head.features * ITEMSIZE[head.dtype]), _LINE) as ahead:
-                e.prefetch(e.add(address, ahead))
+            with e.loop(I64(0), I64(head.features * ITEMSIZE[head.dtype]), _LINE) as line:
+                e.prefetch(e.add(e.add(address, ahead), line))
 
 
 def _weight_grad_row(e: Emitter, job: Value, operand: Value, row: Value, token: Value) -> Value:
