@@ -1,10 +1,15 @@
-# `test`, `demo` and `bench` set up .venv themselves. The GPU targets use the Python that they find, with no network.
+# `test`, `quick`, `demo` and `bench` set up .venv themselves. The GPU targets use the Python that they find, with no network.
 PYTHON ?= python3
 BIN := .venv/bin
 # Keeps freed memory mapped, for every contender alike: page faults would swamp the large timings.
 MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_TOP_PAD_=100000000
 
-.PHONY: test lint demo bench test-gpu bench-gpu
+# The tests that need no compiler but ropekit's own, no model and hardly any subprocess.
+QUICK := $(filter-out tests/test_docs.py tests/test_docstrings.py tests/test_properties.py,$(wildcard tests/test_*.py)) \
+	tests/backends/test_cases.py tests/backends/test_launch.py tests/configs/test_reader.py \
+	tests/configs/test_stray_keys.py tests/configs/test_pitfalls.py tests/diagnosis/test_faults.py
+
+.PHONY: test quick lint demo bench test-gpu bench-gpu
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -18,6 +23,10 @@ lint: .venv/ready
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+quick: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/pytest -n 2 --dist loadfile -q $(QUICK) $(ARGS)
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py

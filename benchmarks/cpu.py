@@ -14,7 +14,7 @@ import ropekit
 from ropekit import Rope
 from ropekit.axes import Sections
 
-from . import fused, peers
+from . import diffusion, fused, model, peers
 from .harness import BASE, HEADS, SIZES, Setting, Table, checked, eager, race
 
 LONG = ("512", "4,096")
@@ -174,6 +174,8 @@ PARTS = {
     "norm": fused.norms,
     "alone": fused.compiled_alone,
     "cache": fused.cache_writes,
+    "qwen3": model.qwen3_prompt,
+    "diffusion": diffusion.flux_and_wan,
     "lengths": lengths_and_positions,
     "threads": between_matrix_products,
     "learned": learned_angles,

@@ -132,6 +132,10 @@ def main():
     fused.new_lengths("cuda")
     for part in (fused.norms, fused.compiled_alone, fused.cache_writes):
         part("cuda", (*fused.SIZES, "32,768"), rounds=50, clock=clock)
+    if find_spec("diffusers"):
+        from .diffusion import flux_and_wan
+
+        flux_and_wan("cuda", rounds=50, clock=clock)
     one_token = entrants(Setting("1 token", torch.bfloat16, device="cuda"), {"ropekit": ropekit})["ropekit"]
     print(f"\nLaunches for one token: {launches(one_token)}")
 

@@ -1,7 +1,8 @@
 """The format of a job: the 64-bit words that compiled code reads a call from.
 
 In order, they are a header, the kernel's own words, a block for each port, the `id` of the tuple of arrays, and the
-words of `Kernel.run`. All but the last two are made once for each `Spec`. The gate completes each port's block from its record, and kernels read the block.
+words of `Kernel.run`. All but the last two are made once for each `Spec`. The gate completes each port's block from
+its record, and kernels read the block.
 """
 
 import struct

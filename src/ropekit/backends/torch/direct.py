@@ -19,7 +19,6 @@ from ..eager import kernel_slot
 from . import formula
 from .tensors import check_kinds, has_memory
 
-
 _DESCRIBER = dlpack.describer_of(Tensor)  # 0 on older releases
 
 
@@ -60,7 +59,7 @@ def launch(
 
 def _full_records(offset: int, tensors: tuple[Tensor, ...]) -> list[int]:
     """For a gate that cannot ask DLPack."""
-    words = [offset]
+    words: list[Any] = [offset]
     for t in tensors:
         words += t.untyped_storage().nbytes(), t.storage_offset(), t.data_ptr(), *t.shape, *t.stride()
     return words
