@@ -62,7 +62,7 @@ def _tile(
     by_head = e.and_(by_head, e.icmp_signed("!=", x.head_stride, I64(0)))
     together = head.norm is not None and head.norm.across_heads
     group = e.greatest(heads if together else e.select(by_head, I64(_GROUP), heads), I64(1))
-    ahead = _distance_ahead(e, x.token_stride, e.mul(group, I64(max(head.features, 1) * ITEMSIZE[head.dtype])))
+    ahead = _distance_ahead(e, head, x.token_stride, group)
 
     with e.loop(I64(0), heads, group) as first, e.loop(I64(0), tokens) as t:
         last = e.least(e.add(first, group), heads)
@@ -114,10 +114,15 @@ def _walk_heads(
                 finish(h, [e.load(e.gep(array, [e.sub(h, start)])) for array in kept])
 
 
-def _distance_ahead(e: Emitter, token_stride: Value, group_size: Value) -> Value:
-    """To the same head some tokens later, which skips whatever else a fused buffer holds in between."""
-    by_tokens = e.and_(e.icmp_signed("!=", token_stride, I64(0)), e.icmp_signed("<=", group_size, I64(_FAR)))
-    return e.select(by_tokens, e.mul(token_stride, e.divide_up(I64(_AHEAD), group_size)), I64(_FAR // 2))
+def _distance_ahead(e: Emitter, head: Head, token_stride: Value, group: Value) -> Value:
+    """To the same head some tokens later, which skips whatever else a fused buffer holds in between.
+
+    Where that is too far, a norm needs its next run of heads. Without one, it is fastest to ask for all of the present
+    head's lines at once.
+    """
+    size = e.mul(group, I64(max(head.features, 1) * ITEMSIZE[head.dtype]))
+    by_tokens = e.and_(e.icmp_signed("!=", token_stride, I64(0)), e.icmp_signed("<=", size, I64(_FAR)))
+    return e.select(by_tokens, e.mul(token_stride, e.divide_up(I64(_AHEAD), size)), I64(_AHEAD if head.norm else 0))
 
 
 def _prefetch(e: Emitter, head: Head, place: Place, ahead: Value) -> None:
