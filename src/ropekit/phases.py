@@ -81,6 +81,8 @@ def _turns(plan: Plan) -> list[Fraction]:
     frequencies = [Fraction(f) for f in plan.angles.frequencies] if plan.angles else []
     if plan.undone:
         frequencies = [f - Fraction(old) for f, old in zip(frequencies, plan.undone.frequencies, strict=True)]
+    if plan.angles and plan.only_axis is not None:
+        frequencies = [f * (axis == plan.only_axis) for f, axis in zip(frequencies, plan.angles.axes, strict=True)]
     ratios = (frequency.as_integer_ratio() for frequency in frequencies)
     return [Fraction(plan.sign * ((n << (_TAU_BITS + 128)) // (d * _tau())), 2**128) for n, d in ratios]
 

@@ -62,6 +62,8 @@ class Plan:
     """None if each call brings its own cos and sin tables."""
     undone: Angles | None = None
     """An earlier rotation, which is undone in the same pass."""
+    only_axis: int | None = None
+    """If given, only the pairs of this coordinate rotate."""
     text: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +75,8 @@ class Plan:
         for angles in (self.angles, self.undone):
             if angles is not None:
                 self.text += f";{angles.text}"
+        if self.only_axis is not None:
+            self.text += f";{self.only_axis}"
 
     def blocks(self, pairs: int) -> tuple[int, ...]:
         """The number of pairs in each block of features that is paired by itself."""
@@ -87,8 +91,9 @@ def parse(text: str) -> Plan:
     if version != _VERSION:
         raise ValueError(f"plan has the format {version[:40]!r}, but this ropekit reads {_VERSION!r}: upgrade ropekit")
     pairing, start, sign, *more = fields
-    angles = [_parse_angles(*more[i : i + 5]) for i in range(0, len(more), 5)]
-    return Plan(pairing, integer("the plan's start", int(start)), int(sign), *angles)
+    only_axis = int(more.pop()) if len(more) % 5 else None
+    angles, undone = (_parse_angles(*more[i : i + 5]) if len(more) > i else None for i in (0, 5))
+    return Plan(pairing, integer("the plan's start", int(start)), int(sign), angles, undone, only_axis)
 
 
 def _parse_angles(head_dim: str, magnitude: str, frequencies: str, coordinates: str, axes: str) -> Angles:

@@ -26,7 +26,6 @@ class _Plans(NamedTuple):
     inverse: Plan
     tables: Plan
     shift: Plan
-    shift_by_axis: tuple[Plan, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,14 +256,14 @@ class Rope:
         >>> np.allclose(rope.shift(rope(k, layout="sd"), 10, layout="sd"), rope(k, layout="sd", offset=10))
         True
         """
-        plans = self._plans or self._need_length()
+        plan = (self._plans or self._need_length()).shift
         if by is None:
             raise TypeError("by must be a number or an array, got None")
-        plan = plans.shift
         if axis is not None:
-            if integer("axis", axis) >= len(plans.shift_by_axis):
-                raise ValueError(f"axis must be one of this Rope's {len(plans.shift_by_axis)} axes, got {axis}")
-            plan = plans.shift_by_axis[axis]
+            axis, count = operator.index(integer("axis", axis)), len(self.axes.pairs) if self.axes else 0
+            if axis >= count:
+                raise ValueError(f"axis must be one of this Rope's {count} axes, got {axis}")
+            plan = Plan(plan.pairing, plan.start, 1, plan.angles, None, axis)
         result: X = backends.of((x,)).run(Call((x,), plan, layout, 0, Sources(by=by), inplace))[0]
         return result
 
@@ -403,18 +402,14 @@ class Rope:
         magnitude = positive("attention_factor", self.attention_factor)
         count, axes = (len(self.axes.pairs), self.axes._coordinates()) if self.axes else (0, ())
 
-        def angles(magnitude: float, frequencies: NDArray[np.float64] = fixed, width: int = self.head_dim) -> Angles:
-            return Angles(width, magnitude, tuple(frequencies.tolist()), count, axes)
-
-        def plan(angles: Angles, sign: int = 1) -> Plan:
-            return Plan(self.pairing, self.rotary_start, sign, angles)
+        def angles(magnitude: float, head_dim: int = self.head_dim) -> Angles:
+            return Angles(head_dim, magnitude, tuple(fixed.tolist()), count, axes)
 
         return _Plans(
-            forward=plan(angles(magnitude)),
-            inverse=plan(angles(1 / magnitude), -1),
-            tables=Plan("half", 0, 1, angles(magnitude, width=max(self._width, 1))),
-            shift=plan(angles(1.0)),
-            shift_by_axis=tuple(plan(angles(1.0, np.where(np.equal(axes, n), fixed, 0))) for n in range(count)),
+            forward=Plan(self.pairing, self.rotary_start, 1, angles(magnitude)),
+            inverse=Plan(self.pairing, self.rotary_start, -1, angles(1 / magnitude)),
+            tables=Plan("half", 0, 1, angles(magnitude, max(self._width, 1))),
+            shift=Plan(self.pairing, self.rotary_start, 1, angles(1.0)),
         )
 
     def _need_length(self) -> _Plans:

@@ -206,6 +206,26 @@ def test_changing_lengths_and_offsets_do_not_keep_recompiling(dynamic, most):
     assert counter.frame_count <= most
 
 
+def test_a_length_that_the_compiler_may_not_look_at_is_served_in_the_inputs_order():
+    x = X.repeat(1, 5, 2, 1).transpose(1, 2)
+    torch._dynamo.decorators.mark_unbacked(x, 2)
+    out = torch.compile(lambda x: ROPE(x, layout="bhsd"), fullgraph=True, backend="aot_eager")(x)
+    assert out.transpose(1, 2).is_contiguous()
+    assert_near(out, oracle.rotated(x, range(5)))
+
+
+def test_an_exported_program_writes_its_cache():
+    class Layer(torch.nn.Module):
+        def forward(self, x, keys, values, slots):
+            cache, norm = KVCache(keys, values, layout="shd"), (None, RMSNorm(None, 0.0))
+            return ROPE.rotate_and_cache(x, x, x, layout="shd", offset=3, cache=cache, slots=slots, norm=norm)
+
+    keys, values = torch.zeros(3, 1, 4), torch.zeros(3, 1, 4)
+    program = torch.export.export(Layer(), (X[None], keys.clone(), values.clone(), torch.tensor([0])))
+    q = program.module()(X[None], keys, values, torch.tensor([2]))
+    assert_near(torch.cat((q[0], keys[2] * 7.5**0.5, values[2])), oracle.rotated(X.repeat(3, 1), [3, 3, 0]))
+
+
 def test_the_first_call_of_a_process_may_be_a_compiled_one():
     out = script("""
         import ropekit, torch

@@ -37,6 +37,9 @@ class Arrays:
         """The reverse of `join`."""
         return [x[..., sum(sizes[:i]) : sum(sizes[: i + 1])] for i in range(len(sizes))]
 
+    def pick(self, x: Array, columns: tuple[int, ...]) -> Array:
+        return x[..., list(columns)]
+
     def constants(self, plan: Plan, dtype: str) -> Array:
         """`phases.constants`, on the device."""
         return constants(plan.text).astype(dtype)
@@ -88,7 +91,7 @@ def make_tables(arrays: Arrays, call: Call) -> Tables:
     digits = [low % 256, low // 256 % 256, high % 256, _quotient(high, 256), *places.fraction]  # the fourth is signed
     digits = [arrays.cast(digit, dtype) for digit in digits]
     if sources.coords is not None:
-        digits = [digit[..., list(plan.angles.axes)] for digit in digits]
+        digits = [arrays.pick(digit, plan.angles.axes) for digit in digits]
     rows = arrays.constants(plan, dtype)[:, None, None]
     exact = sum([digit * rows[COARSE + j] for j, digit in enumerate(digits[: len(DIGIT_PLACES)])])
     small = sum([digit * rows[FINE + j] for j, digit in enumerate(digits)])

@@ -11,6 +11,7 @@
 | `sharded` | DTensors, whose shards then take one of the others |
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -70,12 +71,12 @@ def _run_recorded(call: Call) -> tuple[Tensor, ...]:
 def _refuse_gradients(call: Call) -> None:
     if is_grad_enabled() and any([t.requires_grad for _, t in named_arrays(converted(call, as_tensor))]):
         raise ValueError(
-            f"{writer_of(call)[0]} cannot be used on tensors that need gradients: leave it out, or for inference "
-            "call under torch.no_grad()"
+            f"{writer_of(call)[0]} cannot be used on tensors that need gradients: for inference, call under "
+            "torch.no_grad(); for training, let the plain call return new tensors"
         )
 
 
-def is_eager(tensors: Any) -> bool:
+def is_eager(tensors: Sequence[Tensor]) -> bool:
     """Whether these tensors' memory may be read directly."""
     return not is_watched() and all(type(t) in PLAIN and has_memory(t) for t in tensors)
 

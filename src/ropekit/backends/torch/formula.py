@@ -41,7 +41,10 @@ class TorchArrays(portable.Arrays):
     def constants(self, plan: Plan, dtype: str) -> Tensor:
         if is_dynamo_compiling():  # which cannot trace the exact arithmetic
             return self.cast(torch.ops.ropekit.constants(plan.text), dtype)
-        return self.cast(torch.tensor(constants(plan.text), device="cpu"), dtype)
+        return torch.tensor(constants(plan.text).astype(dtype), device=self.device)
+
+    def pick(self, x: Tensor, columns: tuple[int, ...]) -> Tensor:
+        return x[..., torch.tensor(columns, dtype=torch.int64, device=self.device)]  # a list would stay on the CPU
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), values, right=True)

@@ -73,10 +73,12 @@ def _is_worth_inlining(call: Call) -> bool:
 
 
 def _like(x: Tensor, y: Tensor) -> Tensor:
-    """`y`, with the strides that an eager call gives."""
+    """`y`, with the strides that an eager call gives. It asks nothing of a size that depends on data."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known  # imports SymPy
+
     out = torch.empty_like(x)
     steps = zip(x.shape, out.stride(), y.stride(), strict=True)
-    return y if all(size == 1 or a == b for size, a, b in steps) else out.copy_(y)
+    return y if all(is_known(size == 1) or is_known(a == b) for size, a, b in steps) else out.copy_(y)
 
 
 operators.LIBRARY.impl("inlined", _expand, "CompositeImplicitAutograd")

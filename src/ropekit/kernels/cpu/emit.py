@@ -78,7 +78,7 @@ class Emitter:
     def greatest(self, a: Value, b: Value) -> Value:
         return self.extern("llvm.smax.i64", I64, a, b)
 
-    def size_of(self, a: Value) -> Value:
+    def absolute(self, a: Value) -> Value:
         return self.greatest(a, self.neg(a))
 
     def divide_up(self, a: Value, b: Value) -> Value:

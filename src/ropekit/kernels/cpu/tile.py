@@ -58,8 +58,8 @@ def _tile(
     weight_grad = _weight_grad_row(e, job, operand, row, token) if backward and arithmetic.has_weight else None
 
     heads = e.select(e.icmp_signed("==", e.word(job, w.TABLE_HEADS), I64(1)), x.size(j.H), I64(1))
-    by_head = e.icmp_unsigned("<", e.sub(e.size_of(x.token_stride), I64(1)), e.sub(e.size_of(x.head_stride), I64(1)))
-    by_head = e.and_(by_head, e.icmp_signed("!=", x.head_stride, I64(0)))
+    token_step, head_step = (e.absolute(stride) for stride in (x.token_stride, x.head_stride))
+    by_head = e.and_(e.icmp_signed(">", token_step, I64(0)), e.icmp_signed("<", token_step, head_step))
     together = head.norm is not None and head.norm.across_heads
     group = e.greatest(heads if together else e.select(by_head, I64(_GROUP), heads), I64(1))
     ahead = _distance_ahead(e, head, x.token_stride, group)
