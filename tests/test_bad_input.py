@@ -41,7 +41,7 @@ def ones(*shape, dtype="float32"):
         *(({"base": base}, ValueError, "base must be") for base in (0, -1.0, np.inf, np.nan, 10**400)),
         ({"head_dim": 128, "base": 5e-324}, ValueError, "base is too small"),
         ({"base": "10000"}, TypeError, "base must be a number"),
-        ({"pairing": "interleaved"}, ValueError, "pairing must be 'half' or 'adjacent', got 'interleaved'"),
+        ({"pairing": "interleaved"}, ValueError, "got 'interleaved'.*interleaved or GPT-J style is 'adjacent'"),
         ({"scaling": {"type": "yarn"}}, TypeError, "scaling must be None or"),
         ({"scaling": Divisors((1, 2))}, ValueError, "each of the 4 pairs, got 2"),
         ({"scaling": LongRope((1, 2), (1, 2), 16)}, ValueError, "each of the 4 pairs, got 2"),

@@ -193,8 +193,8 @@ def as_norms(norm: Any, count: int) -> tuple[RMSNorm | None, ...] | None:
         if entry is not None:
             if not isinstance(entry, RMSNorm):
                 raise TypeError(
-                    f"norm must hold ropekit.RMSNorm values or None, got {type(entry).__name__}; "
-                    "for a module, pass RMSNorm(module.weight, eps)"
+                    f"norm must hold ropekit.RMSNorm values or None, got {type(entry)}; "
+                    "for a module, pass ropekit.RMSNorm(module.weight, eps)"
                 )
             used = True
     return norms if used else None

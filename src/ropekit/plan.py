@@ -19,7 +19,10 @@ _VERSION = "ropekit-plan-1"
 
 def check_pairing(pairing: str, name: str = "pairing") -> None:
     if pairing not in PAIRINGS:
-        raise ValueError(f"{name} must be 'half' or 'adjacent', got {pairing!r}; Axial also allows 'half_per_axis'")
+        raise ValueError(
+            f"{name} must be 'half' or 'adjacent', got {pairing!r}. NeoX style is 'half'; interleaved or GPT-J style "
+            "is 'adjacent'. Axial also allows 'half_per_axis'"
+        )
 
 
 @dataclass(eq=False)

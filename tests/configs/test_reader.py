@@ -67,7 +67,7 @@ def test_keys_give_the_rope_that_they_mean(source, expected):
         (config("falcon", alibi=True), "alibi is True.*no RoPE"),
         (config("esm"), "position_embedding_type.*no RoPE"),
         (config("granitemoehybrid", position_embedding_type="nope"), "position_embedding_type is 'nope'.*no RoPE"),
-        (config("olmo_hybrid", rope_parameters={"rope_theta": None}), "rope_theta is missing.*no RoPE"),
+        (config("olmo_hybrid", rope_parameters={"rope_theta": None}), "rope_theta is missing or null.*no RoPE"),
         (config(rope_theta=None), "rope_theta is missing.*base="),
         (config(rope_parameters={"rope_theta": None}), "rope_theta is missing.*base="),
         (config("smollm3", no_rope_layers=[0] * 6), "no RoPE in any layer"),

@@ -117,7 +117,7 @@ class Keys:
         return self.path + self.names.get(name, (name,))[0]
 
     def missing(self, name: str, way_out: str = "Add it to the config") -> ConfigError:
-        return ConfigError(f"{self.origin}: {self.spell(name)} is missing. {way_out}")
+        return ConfigError(f"{self.origin}: {self.spell(name)} is missing or null. {way_out}")
 
     def at(self, key: str) -> Value | None:
         """The value of exactly this key, without other names or defaults."""
