@@ -25,10 +25,13 @@ def test_float32_logits_differ_from_stock_by_rounding_alone(name, auto):
     stock = model(ids).logits
     assert len(hf.patch(model).fused) == model.config.num_hidden_layers
     patched = model(ids).logits
+    patched_64 = model.double()(ids).logits
     hf.unpatch(model)
-    rounding = (stock - model.double()(ids).logits).norm()
-    # Two float32 runs that round independently lie sqrt(2) times as far from each other as from float64.
-    assert (patched - stock).norm() < 2**0.5 * rounding
+    stock_64 = model(ids).logits
+    assert (patched_64 - stock_64).norm() < (stock - stock_64).norm()
+    # A few tokens hold most of a float32 run's error, and which ones depends on the processor. The median is steady.
+    ours, theirs = ((logits - stock_64).norm(dim=-1).median() for logits in (patched, stock))
+    assert ours < 2**0.5 * theirs
 
 
 def test_smollm2_writes_the_same_greedy_text():

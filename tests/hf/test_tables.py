@@ -109,9 +109,10 @@ def test_in_bfloat16_the_patched_model_is_nearer_to_float32_than_the_stock_one()
     model = small_model().bfloat16()
     reference = small_model()
     reference.load_state_dict(model.state_dict())
-    truth, stock = outputs(reference, 1000), outputs(model, 1000)
+    ids = tokens(1, 1024)  # over a few tokens, the rounding of the other layers hides that of the frequencies
+    truth, stock = outputs(reference, 1000, ids), outputs(model, 1000, ids)
     hf.patch(model)
-    assert distance(outputs(model, 1000), truth) < distance(stock, truth)
+    assert (outputs(model, 1000, ids) - truth).norm() < (stock - truth).norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "deepseek_v3"])
