@@ -1,4 +1,4 @@
-# `test`, `quick`, `demo` and `bench` set up .venv themselves. The GPU targets use the Python that they find, with no network.
+# The GPU targets use the Python that they find, with no network. The others set up .venv themselves.
 PYTHON ?= python3
 BIN := .venv/bin
 # Keeps freed memory mapped, for every contender alike: page faults would swamp the large timings.
@@ -9,7 +9,7 @@ QUICK := $(filter-out tests/test_docs.py tests/test_docstrings.py tests/test_pro
 	tests/backends/test_cases.py tests/backends/test_launch.py tests/configs/test_reader.py \
 	tests/configs/test_stray_keys.py tests/configs/test_pitfalls.py tests/diagnosis/test_faults.py
 
-.PHONY: test quick lint demo bench test-gpu bench-gpu
+.PHONY: test quick lint demo bench chart test-gpu bench-gpu
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,9 @@ demo: .venv/ready
 
 bench: .venv/ready
 	$(MALLOC) $(BIN)/python -m benchmarks.cpu $(ARGS)
+
+chart: .venv/ready
+	$(MALLOC) $(BIN)/python -m benchmarks.chart
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no CUDA or ROCm GPU.')"

@@ -52,7 +52,7 @@ def _assert_close(name, got, wanted):
         torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=atol, msg=lambda text: f"{name}: {text}")
 
 
-def _norm_calls(setting, functions):
+def norm_calls(setting, functions):
     """Checks each function of q, k and their weights against float64, and returns the calls to time."""
     xs, weights, tables = setting.inputs(), _weights(setting), setting.tables()
     inputs, backward = (*xs, *weights), setting.mode == "with backward"
@@ -87,7 +87,7 @@ def norms(device="cpu", sizes=SIZES, **timing):
                 "compiled with ropekit": (torch.compile(norm_then_ropekit, fullgraph=True, dynamic=False), False),
                 "fused": (fused, False),
             }
-            table.row(setting.label, race(_norm_calls(setting, functions), **timing))
+            table.row(setting.label, race(norm_calls(setting, functions), **timing))
 
 
 def compiled_alone(device="cpu", sizes=SIZES, **timing):
