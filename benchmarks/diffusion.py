@@ -13,7 +13,7 @@ from torch import nn
 import ropekit.diffusers
 from ropekit.positions import grid
 
-from .harness import Table, compiled, race
+from .harness import Table, compiled, model_dtypes, race
 
 HEAD_DIM = 128
 HEADS = {"Flux, double stream": 24, "Flux, single stream": 24, "Wan 1.3B": 12, "Wan 14B": 40}
@@ -42,8 +42,9 @@ def flux_and_wan(device="cpu", side=64, text=512, heads=HEADS, **timing):
         for name, dtype in product(heads, DTYPES):
             case = _case(name, heads[name], side, text, dtype, device)
             table.row(_label(name, dtype), _race_spans(case, timing))
+        dtypes = model_dtypes(device)
         table = Table(f"A whole block, {side**2:,} image tokens", ["diffusers", "patched"], ratios[:1])
-        for name, dtype in product(BLOCKS, DTYPES):
+        for name, dtype in product(BLOCKS, dtypes):
             case = _case(name, heads[name], side, text, dtype, device)
             blocks = {key: model.get_submodule(case.block) for key, model in _stock_and_patched(case).items()}
             calls = {key: lambda b=block, c=case: [b(**c.block_arguments)] for key, block in blocks.items()}

@@ -129,6 +129,14 @@ def wall_clock(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
+def model_dtypes(device="cpu"):
+    """The dtypes to time whole models in. Where bfloat16 products are emulated, one row takes many minutes."""
+    if device != "cpu" or any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+        return torch.bfloat16, torch.float32
+    print("\nThis processor has no bfloat16 instructions, so the next table has float32 only.")
+    return (torch.float32,)
+
+
 def race(calls, rounds=15, clock=wall_clock, seconds=0.004):
     """Each contender's median time and half its interquartile range. In each round every contender takes a turn."""
     repeats = {name: max(int(seconds / clock(call, 2)), 1) for name, call in calls.items()}

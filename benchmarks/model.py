@@ -12,7 +12,7 @@ import transformers
 
 from ropekit import hf
 
-from .harness import Table, race
+from .harness import Table, model_dtypes, race
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_0_6B = {
@@ -70,8 +70,9 @@ def spread(values, digits=0):
 
 def qwen3_prompt(device="cpu", lengths=(1, 512), sizes=QWEN3_0_6B, **timing):
     """A random model of Qwen3-0.6B's shape reads a prompt into a cache. Its QK norms are fused with the rotation."""
+    dtypes = model_dtypes(device)
     table = Table("A model of Qwen3-0.6B's shape reads a prompt", ["stock", "patched"], [("stock", "patched")])
-    for dtype in (torch.bfloat16, torch.float32):
+    for dtype in dtypes:
         models = _stock_and_patched(transformers.Qwen3Config(**sizes), dtype, device)
         for length in lengths:
             ids = torch.randint(sizes["vocab_size"], (1, length), device=device)
