@@ -81,7 +81,7 @@ def qwen3_prompt(device="cpu", lengths=(1, 512), sizes=QWEN3_0_6B, **timing):
             error = (patched - stock).norm() / stock.norm()
             assert error < (1e-4 if dtype == torch.float32 else 0.05), f"the logits differ by {error:.1e}"
             label = f"{length:,}, {str(dtype).removeprefix('torch.')}"
-            table.row(label, race(calls, **{"rounds": 7} | timing))
+            table.row(label, race(calls, **{"rounds": 101 if length == 1 else 15} | timing))
 
 
 def _stock_and_patched(config, dtype, device):

@@ -110,7 +110,7 @@ class RotatingAttention:
 
     def _buffer(self, x: Tensor, role: str) -> Tensor | None:
         """Room for both streams' queries or keys. None where `out=` cannot serve, or the streams differ in dtype."""
-        if torch.is_grad_enabled() or not is_eager((x,)):
+        if torch.is_grad_enabled() or not is_eager(x):
             return None
         batch, _, heads, features = x.shape
         tokens = self._streams[0].cos.shape[-2] + self._streams[1].cos.shape[-2]

@@ -26,7 +26,7 @@ def one_per_pair(form: str, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Views of real tables without the columns that `form` repeats."""
     if form == "halves":
         pairs = cos.shape[-1] // 2
-        return cos[..., :pairs], sin[..., :pairs]
+        return cos.narrow(-1, 0, pairs), sin.narrow(-1, 0, pairs)
     return (cos[..., ::2], sin[..., ::2]) if form == "neighbours" else (cos, sin)
 
 

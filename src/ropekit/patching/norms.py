@@ -46,7 +46,7 @@ def as_rms_norm(module: Any, x: Tensor) -> RMSNorm | None:
 
     It is None under `torch.compile` and other tracers: they should see the module, and a compiler fuses it anyway.
     """
-    if not is_eager((x,)) or any(_GLOBAL_HOOKS) or (identity := _identity(module)) is None:
+    if not is_eager(x) or any(_GLOBAL_HOOKS) or (identity := _identity(module)) is None:
         return None
     key, cls = (identity, x.ndim, x.shape[-1]), type(module)
     finding = _FINDINGS.get(key)
