@@ -9,11 +9,16 @@ QUICK := $(filter-out tests/test_docs.py tests/test_docstrings.py tests/test_pro
 	tests/backends/test_cases.py tests/backends/test_launch.py tests/configs/test_reader.py \
 	tests/configs/test_stray_keys.py tests/configs/test_pitfalls.py tests/diagnosis/test_faults.py
 
+# The tests start many processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test quick lint demo bench chart test-gpu bench-gpu
 
+# Bytecode is compiled on every core, where pip would use one. As in pip, a file that does not compile is passed over.
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[cli]"
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e ".[cli]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 lint: .venv/ready
@@ -22,7 +27,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: .venv/ready
 	$(BIN)/ruff check .
