@@ -122,7 +122,7 @@ def _rows(rope: Rope, first: int, end: int, like: Tensor) -> tuple[Tensor, Tenso
 
 def _kernel_serves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     tensors = (q, k, cos, sin)
-    if not all(map(is_eager, tensors)) or (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)):
+    if not is_eager(*tensors) or (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)):
         return False
     if not (q.is_cpu or (q.is_cuda and not torch.cuda.is_current_stream_capturing())):
         return False

@@ -75,9 +75,9 @@ def _refuse_gradients(call: Call) -> None:
         )
 
 
-def is_eager(x: Tensor) -> bool:
-    """Whether the tensor's memory may be read directly."""
-    return not is_watched() and type(x) in PLAIN and has_memory(x)
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether these tensors' memory may be read directly."""
+    return not is_watched() and all(type(t) in PLAIN and has_memory(t) for t in tensors)
 
 
 def unit_rows(like: Tensor, rows: int, pairs: int, width: int, dtype: Any) -> Tensor:
