@@ -5,7 +5,7 @@ import torch
 
 from ropekit import Rope
 from ropekit.backends.torch import formula
-from ropekit.call import Call, Sources
+from ropekit.core.call import Call, Sources
 from tests import oracle
 
 BASE, PAIRS, SAMPLES = 500_000.0, 64, 1000

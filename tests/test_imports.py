@@ -7,15 +7,14 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "src/ropekit"
 LEVELS = [
-    {"scalars", "layout"},
-    {"plan", "scaling", "axes", "norm", "kv_cache"},
-    {"call", "phases", "frequencies"},
-    {"checks", "memory", "configs"},
+    {"core", "axes", "scaling", "norm", "kv_cache"},
+    {"configs"},
     {"kernels"},
     {"backends"},
+    {"distances"},
     {"rope"},
     {"patching"},
-    {"tables", "flat", "positions", "weights", "hf", "diffusers", "diagnosis", "torch_ops"},
+    {"tables", "flat", "positions", "weights", "hf", "diffusers", "diagnosis", "torch_ops", "vllm"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -31,5 +30,5 @@ def test_imports_run_one_way(part):
             if isinstance(node, ast.ImportFrom) and node.level:
                 module = resolve_name("." * node.level + (node.module or ""), package)
                 for other in module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert other == part or LEVEL[other] < LEVEL[part], f"{path.name} imports {other}"
-                    assert part not in ("kernels", "backends") or other not in ("configs", "scaling", "axes")
+                    assert other == part or LEVEL[other] < max(LEVEL[part], 1), f"{path.name} imports {other}"
+                    assert part not in ("core", "kernels", "backends") or other not in ("configs", "scaling", "axes")

@@ -175,7 +175,7 @@ def test_casts_autocast_and_the_meta_device_cannot_damage_a_rope(dtype, portable
 
 def test_the_portable_formula_uses_no_float64_and_no_matrix_product():
     from ropekit.backends.torch import formula
-    from ropekit.call import Call, Sources
+    from ropekit.core.call import Call, Sources
 
     seen = []
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .scalars import each, integer, store
+from .core.scalars import each, integer, store
 
 __all__ = ["Axial", "Interleaved", "Sections"]
 

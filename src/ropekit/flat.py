@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .core.scalars import integer, positive, store
 from .rope import Rope
-from .scalars import integer, positive, store
 
 __all__ = ["RopeConfig", "RopeEmbedding"]
 

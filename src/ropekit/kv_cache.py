@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
-from .layout import FLOAT8_MAX, FLOATS, Array, dtype_name
+from .core.layout import FLOAT8_MAX, FLOATS, Array, dtype_name
 
 _LAYOUTS = ("pshd", "phsd", "shd")
 _LEAST_SCALE, _MOST_SCALE = 2.0**-126, 2.0**127  # the kernels divide in float32

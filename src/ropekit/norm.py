@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
-from .layout import Array
+from .core.layout import Array
 
 
 @dataclass(frozen=True, eq=False)

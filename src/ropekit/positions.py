@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import check_boundaries
-from .scalars import each, integer, positive
+from .core.checks import check_boundaries
+from .core.scalars import each, integer, positive
 
 __all__ = ["Shard", "contiguous", "grid", "zigzag"]
 

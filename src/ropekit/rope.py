@@ -1,21 +1,22 @@
 """`Rope`, the public value, and `rotate`, which runs the same kernels on the caller's own tables."""
 
 import operator
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import backends, configs, frequencies
+from . import backends, configs
 from .axes import Axes, Axial
-from .call import NO_SOURCES, Call, Sources, Store, as_norms, as_outs, split_offset
+from .configs.description import RopeFields
+from .core.call import NO_SOURCES, Call, Sources, Store, as_norms, as_outs, split_offset
+from .core.layout import Array
+from .core.plan import MAX_HEAD_DIM, Angles, Plan, check_pairing
+from .core.scalars import integer, positive, store
 from .kv_cache import KVCache
-from .layout import Array
 from .norm import RMSNorm
-from .plan import MAX_HEAD_DIM, Angles, Plan, check_pairing
-from .scalars import integer, positive, store
-from .scaling import Scaling
+from .scaling import Scaling, head_frequencies
 
 X = TypeVar("X")
 Norms: TypeAlias = tuple[RMSNorm | None, ...] | None
@@ -29,7 +30,7 @@ class _Plans(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
+class Rope(RopeFields):
     """Rotary Position Embedding (Su et al. 2021) as a frozen value, with no table and no maximum length.
 
     Pair `i` of the token at position `p` rotates by the angle `p * frequencies()[i]`.
@@ -49,15 +50,6 @@ class Rope:
     >>> rope(np.array([[1.0, 2.0, 3.0, 4.0]]), layout="sd", offset=1).round(3)
     array([[-1.984,  1.96 ,  2.462,  4.02 ]])
     """
-
-    head_dim: int
-    base: float = 10000.0
-    _: KW_ONLY
-    rotary_dim: int | None = None
-    rotary_start: int = 0
-    pairing: str = "half"
-    scaling: Scaling | None = None
-    axes: Axes | None = None
 
     if TYPE_CHECKING:
 
@@ -326,7 +318,7 @@ class Rope:
         >>> Rope(4, base=100).frequencies()
         array([1. , 0.1])
         """
-        return frequencies.of_head(self.base, self._width // 2, self.scaling, self.axes)
+        return head_frequencies(self.base, self._width // 2, self.scaling, self.axes)
 
     @property
     def attention_factor(self) -> float:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .backends.torch import is_eager
-from .layout import FLOATS, dtype_name
+from .core.layout import FLOATS, dtype_name
+from .core.scalars import integer, positive
 from .rope import Rope, rotate
-from .scalars import integer, positive
 
 __all__ = ["RoPECache", "apply_rope", "precompute_rope_freqs", "rotate_half"]
 

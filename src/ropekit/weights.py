@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .plan import check_pairing
+from .core.plan import check_pairing
+from .core.scalars import integer
 from .rope import Rope
-from .scalars import integer
 
 __all__ = ["convert"]
 

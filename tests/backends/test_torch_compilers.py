@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ropekit.torch_ops  # noqa: F401
 from ropekit import KVCache, RMSNorm, Rope, rotate
-from ropekit.plan import Plan
+from ropekit.core.plan import Plan
 from ropekit.scaling import DynamicNTK, Yarn
 from tests import oracle
 from tests.cache_cases import CACHE_CASES

@@ -10,7 +10,7 @@ import torch
 
 from ropekit import Rope
 from ropekit.backends import eager
-from ropekit.call import Call
+from ropekit.core.call import Call
 from ropekit.scaling import Yarn
 from tests import oracle
 from tests.cache_cases import CACHE_CASES

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..call import Call, Sources
-from ..checks import check_coordinates
-from ..layout import FLOATS, Array, dtype_name
-from ..plan import Plan
+from ..core.call import Call, Sources
+from ..core.checks import check_coordinates
+from ..core.layout import FLOATS, Array, dtype_name
+from ..core.plan import Plan
 
 
 def __getattr__(name: str) -> Any:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
-from ..call import Call, changed, converted, written
-from ..checks import check_boundaries, check_call, check_last_slot, check_position
+from ..core.call import Call, changed, converted, written
+from ..core.checks import Region, check_boundaries, check_call, check_last_slot, check_overlap, check_position
+from ..core.layout import INTEGERS, Array, compute_dtype, dtype_name
 from ..kernels import READABLE, Kernel
 from ..kernels.spec import Spec
-from ..layout import INTEGERS, Array, compute_dtype, dtype_name
-from ..memory import Region, check_overlap
 from . import portable, stages
 
 KernelClass: TypeAlias = Any

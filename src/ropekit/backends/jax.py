@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..call import PLACES, Call, Sources, converted, present
-from ..checks import check_boundaries, check_call, check_position
-from ..layout import Array
+from ..core.call import PLACES, Call, Sources, converted, present
+from ..core.checks import check_boundaries, check_call, check_position
+from ..core.layout import Array
+from ..core.plan import parse
 from ..norm import RMSNorm
-from ..plan import parse
 from . import portable, stages
 
 

@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..call import Call, converted, flatten, results_of, written
-from ..checks import check_position
+from ..core.call import Call, converted, flatten, results_of, written
+from ..core.checks import Region, check_position, writer_of
+from ..core.layout import Array
+from ..core.plan import POSITION_LIMIT
 from ..kernels.spec import describe
-from ..layout import Array
-from ..memory import Region, writer_of
-from ..plan import POSITION_LIMIT
 from . import eager
 
 _ENDLESS = 2**63 - 1  # the size of a storage, since NumPy's cannot shrink under a view

@@ -6,10 +6,9 @@ these, or round it in silence.
 
 from typing import Any, NamedTuple
 
-from ..call import PLACES, Call, present
-from ..layout import INTEGERS, Array, as_bshd, bsh, compute_dtype, dtype_name, in_layout, source_layout
-from ..phases import COARSE, DIGIT_PLACES, FINE, INVERSE_MAGNITUDE, TAU, constants
-from ..plan import Plan
+from ..core.call import PLACES, Call, present
+from ..core.layout import INTEGERS, Array, as_bshd, bsh, compute_dtype, dtype_name, in_layout, source_layout
+from ..core.plan import COARSE, DIGIT_PLACES, FINE, INVERSE_MAGNITUDE, TAU, Plan, constants
 
 
 class Arrays:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..call import Call, Store, results_of
-from ..layout import FLOAT8_MAX, Array, as_bshd, bsh, compute_dtype, dtype_name, in_layout
+from ..core.call import Call, Store, results_of
+from ..core.layout import FLOAT8_MAX, Array, as_bshd, bsh, compute_dtype, dtype_name, in_layout
 from ..norm import RMSNorm
 from .portable import Arrays
 

@@ -13,10 +13,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ..core.layout import FLOATS
+from ..core.plan import POSITION_LIMIT
 from ..diagnosis import diagnose_arrays
 from ..diagnosis.dumps.confirm import length_that_rescales
-from ..layout import FLOATS
-from ..plan import POSITION_LIMIT
 from .diff import differences, load_with_fewest_overrides, notes
 from .model import ModelOptions, load, load_layer
 from .options import reads_models

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..layout import FLOATS, check_layout
+from ..core.layout import FLOATS, check_layout
 from ..rope import Rope
 from . import array_files
 from .array_files import ArrayFile, only_array, reshaped

@@ -10,7 +10,7 @@ import typer
 
 from .. import axes as axes_module
 from .. import scaling as scaling_module
-from ..plan import PAIRINGS
+from ..core.plan import PAIRINGS
 from .expressions import parse
 from .model import ModelOptions
 from .terminal import CommandError, with_flags

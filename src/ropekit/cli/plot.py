@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from ..axes import Axial
-from ..plan import POSITION_LIMIT
+from ..core.plan import POSITION_LIMIT
 from ..rope import Rope
 from .model import Model, depends_on_length, grouped, rotary_dim, wavelengths
 from .terminal import CommandError, plain, write_output

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from ..plan import POSITION_LIMIT
+from ..core.plan import POSITION_LIMIT
 from ..rope import Rope
 from . import words
 from .model import Kind, Model, depends_on_length, pair_axes, rotary_dim, wavelengths

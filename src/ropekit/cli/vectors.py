@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.layout import check_layout
 from ..diagnosis.dumps.tolerance import TOLERANCES, float32_error
 from ..diagnosis.dumps.vectors import make_inputs
-from ..layout import check_layout
 from ..rope import Rope
 from . import array_files
 from .terminal import write_output

@@ -5,15 +5,15 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..plan import MAX_HEAD_DIM, check_pairing
-from ..scalars import integer
+from ..core.plan import MAX_HEAD_DIM, check_pairing
+from ..core.scalars import integer
 from . import reader, sources, vision
-from .description import ConfigError, Description, Layer
+from .description import ConfigError, Description, RopeFields
 from .keys import Keys
 
 T = TypeVar("T")
 
-_ARGUMENTS = tuple(field.name for field in fields(Layer))
+_ARGUMENTS = tuple(field.name for field in fields(RopeFields))
 
 
 def describe(
@@ -74,13 +74,13 @@ def _read(config: Keys | Path, part: str | None, overrides: Mapping[str, Any]) -
     return vision.read(model, overrides)
 
 
-def _overridden(layer: Layer, overrides: Mapping[str, Any]) -> Layer:
+def _overridden(layer: RopeFields, overrides: Mapping[str, Any]) -> RopeFields:
     if layer.rotary_dim == 0:  # a layer without RoPE stays without
         return replace(layer, head_dim=overrides.get("head_dim", layer.head_dim))
     return replace(layer, **overrides)
 
 
-def _layer_at(description: Description, index: int) -> Layer:
+def _layer_at(description: Description, index: int) -> RopeFields:
     if not description.counted:
         return description.layers[0]
     if index >= len(description.layers):
@@ -88,7 +88,7 @@ def _layer_at(description: Description, index: int) -> Layer:
     return description.layers[index]
 
 
-def _only_layer(description: Description) -> Layer:
+def _only_layer(description: Description) -> RopeFields:
     layers = description.layers
     firsts = [layers.index(layer) for layer in layers]
     if not any(firsts):
@@ -102,7 +102,7 @@ def _only_layer(description: Description) -> Layer:
     raise ConfigError(f"{description.origin}: its layers differ, so pass layer=<index>. It has {'; '.join(groups)}")
 
 
-def _summary(layer: Layer) -> str:
+def _summary(layer: RopeFields) -> str:
     if layer.rotary_dim == 0:
         return "no RoPE"
     width = f", rotary_dim {layer.rotary_dim}" if layer.rotary_dim else ""

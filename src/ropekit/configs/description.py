@@ -1,6 +1,6 @@
 """What every config reader returns: a model's RoPE, layer by layer."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from ..axes import Axes
@@ -12,11 +12,12 @@ class ConfigError(ValueError):
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One layer's arguments for `Rope`. `rotary_dim` is None to rotate the rest of the head, and 0 for no RoPE."""
+class RopeFields:
+    """The fields of `Rope`, which inherits and checks them. A layer without RoPE has `rotary_dim=0`."""
 
     head_dim: int
     base: float = 10000.0
+    _: KW_ONLY
     rotary_dim: int | None = None
     rotary_start: int = 0
     pairing: str = "half"
@@ -39,7 +40,7 @@ class Description:
     """The file or other source, as error messages name it."""
     family: str
     """`model_type`, a diffusers model's `_class_name`, or a GGUF file's architecture."""
-    layers: tuple[Layer, ...]
+    layers: tuple[RopeFields, ...]
     """One for each layer."""
     kinds: tuple[str, ...]
     """Each layer's kind, such as `sliding_attention`."""
@@ -54,3 +55,5 @@ class Description:
     """`vision` for a vision tower or a diffusion transformer."""
     coordinates: Coordinates | None = None
     """None for text layers."""
+    query_scale: str | None = None
+    """If the model also multiplies its queries by a function of their position: that formula, and in which layers."""

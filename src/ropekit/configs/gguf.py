@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..axes import Axes
-from ..scalars import each, integer, positive
-from .description import ConfigError, Description, Layer
+from ..core.scalars import each, integer, positive
+from .description import ConfigError, Description, RopeFields
 from .gguf_architectures import ARCHITECTURES, WITHOUT_ROPE, Architecture, Sliding
 from .gguf_file import Model, count, flag, text
 from .gguf_scaling import scaling
@@ -67,7 +67,7 @@ def _describe(model: Model, origin: str, overridden: Collection[str]) -> Descrip
         if row.sliding and slides and slides[i]:
             kind, layer = row.sliding.kind, _sliding_layer(model, row.sliding, full)
         kinds.append(kind)
-        layers.append(layer if attends and rotates[i] else Layer(layer.head_dim, rotary_dim=0))
+        layers.append(layer if attends and rotates[i] else RopeFields(layer.head_dim, rotary_dim=0))
 
     longest = model.get("context_length", count, None)
     trained = model.get("rope.scaling.original_context_length", integer, 0) or (None if full.scaling else longest)
@@ -135,17 +135,17 @@ def _head_dim(model: Model, row: Architecture, depth: int) -> int:
     )
 
 
-def _full_layer(model: Model, row: Architecture, depth: int, overridden: Collection[str]) -> Layer:
+def _full_layer(model: Model, row: Architecture, depth: int, overridden: Collection[str]) -> RopeFields:
     head_dim = _head_dim(model, row, depth)
     rotary_dim = _rotary_dim(model, "rope.dimension_count", head_dim, head_dim)
     pairs = (rotary_dim or head_dim) // 2
     base = model.get("rope.freq_base", positive, 10000.0)
     axes = _axes(model, row.axes, pairs) if row.axes and "axes" not in overridden else None
     scaled = None if "scaling" in overridden else scaling(model, row, pairs, base)
-    return Layer(head_dim, base, rotary_dim, pairing=row.pairing, scaling=scaled, axes=axes)
+    return RopeFields(head_dim, base, rotary_dim=rotary_dim, pairing=row.pairing, scaling=scaled, axes=axes)
 
 
-def _sliding_layer(model: Model, sliding: Sliding, full: Layer) -> Layer:
+def _sliding_layer(model: Model, sliding: Sliding, full: RopeFields) -> RopeFields:
     head_dim = model.get("attention.key_length_swa", _features, full.head_dim)
     if not sliding.scaled and model.get("rope.scaling.attn_factor", positive, 1.0) != 1:
         raise ValueError(f"{model.name('rope.scaling.attn_factor')} may or may not be meant for the sliding layers")

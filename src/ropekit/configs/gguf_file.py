@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..scalars import integer
+from ..core.scalars import integer
 from .description import ConfigError
 
 try:

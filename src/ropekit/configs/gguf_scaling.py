@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..scalars import each, finite, integer, positive
+from ..core.scalars import each, finite, integer, positive
 from ..scaling import Divisors, Linear, LongRope, Proportional, Scaling, Vector, Yarn
 from .gguf_architectures import Architecture
 from .gguf_file import DIVISORS_MARK, Model, count, flag, text

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..axes import Axes, Interleaved, Sections
-from ..plan import MAX_HEAD_DIM
-from ..scalars import integer, positive
+from ..core.plan import MAX_HEAD_DIM
+from ..core.scalars import integer, positive
 from ..scaling import Frequencies, Scaling, Yarn
 from . import layers, stray_keys
-from .description import ConfigError, Description, Layer
+from .description import ConfigError, Description, RopeFields
 from .family import Family, Kind
 from .identify import identify
 from .keys import Keys, Value
@@ -45,7 +45,7 @@ def read(source: Keys, overrides: Overrides) -> Description:
     own_values = layers.own_values(config, family, len(kinds))
 
     forms: list[_Form] = []
-    distinct: list[Layer] = []
+    distinct: list[RopeFields] = []
     found = []
     for i, kind in enumerate(kinds):
         raws = {name: values[i] for name, values in own_values.items()}
@@ -75,13 +75,13 @@ def read(source: Keys, overrides: Overrides) -> Description:
     )
 
 
-def _layer(config: Keys, family: Family, form: _Form, overrides: Overrides) -> Layer:
+def _layer(config: Keys, family: Family, form: _Form, overrides: Overrides) -> RopeFields:
     kind = family.by_kind.get(form.kind, Kind())
     if kind.family:
         family, config = kind.family, kind.family.view(config)
     config = _seen_by(config, kind, form.own_keys)
     head_dim = read_head_dim(config, overrides, latent=family.latent)
-    identity = Layer(head_dim, rotary_dim=0)
+    identity = RopeFields(head_dim, rotary_dim=0)
     if (form.kind in layers.WITHOUT_ROPE and not kind.family) or not (form.rotates or family.softmax):
         return identity
     parameters = gather(config, family, form.kind, kind, form.scaled, form.own_values)
@@ -98,14 +98,14 @@ def _layer(config: Keys, family: Family, form: _Form, overrides: Overrides) -> L
     if family.reverse:
         scaling = _reversed(parameters, scaling, base, width // 2)
     start = head_dim - width if family.trailing else 0
-    return Layer(
+    return RopeFields(
         head_dim,
         base,
-        None if start + width == head_dim else width,
-        start,
-        overrides.get("pairing") or _pairing(config, family),
-        scaling,
-        None if "axes" in overrides else _axes(parameters, family, width // 2),
+        rotary_dim=None if start + width == head_dim else width,
+        rotary_start=start,
+        pairing=overrides.get("pairing") or _pairing(config, family),
+        scaling=scaling,
+        axes=None if "axes" in overrides else _axes(parameters, family, width // 2),
     )
 
 
@@ -221,7 +221,7 @@ def _axes(parameters: Parameters, family: Family, pairs: int) -> Axes | None:
     return Sections(tuple(counts))
 
 
-def _trained_length(config: Keys, found: list[Layer]) -> int | None:
+def _trained_length(config: Keys, found: list[RopeFields]) -> int | None:
     for layer in found:
         if length := getattr(layer.scaling, "trained_length", None):
             return int(length)

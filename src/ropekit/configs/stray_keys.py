@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from .description import Layer
+from .description import RopeFields
 from .keys import Keys, Value
 from .parameters import BASE, FRACTION, OLDER_TYPES, SECTIONS, TYPE_KEYS
 
@@ -38,7 +38,7 @@ _OFTEN_MISSPELT = (BASE, FRACTION, *SECTIONS, "rotary_dim")
 _KEYS_IN_SECTIONS = (BASE, FRACTION, "mrope_section", "mrope_interleaved")
 
 
-def check(config: Keys, known: Collection[str], layers: Sequence[Layer], overrides: Collection[str]) -> None:
+def check(config: Keys, known: Collection[str], layers: Sequence[RopeFields], overrides: Collection[str]) -> None:
     """`known` are the keys that the reader understands, and `layers` what it made of them."""
     for key, value in config.entries():
         if key not in known and (meant := _meant(key, known)) is not None:
@@ -50,7 +50,7 @@ def check(config: Keys, known: Collection[str], layers: Sequence[Layer], overrid
 
 
 def check_outer(
-    outer: Keys, inner: Keys, known: Collection[str], layers: Sequence[Layer], overrides: Collection[str]
+    outer: Keys, inner: Keys, known: Collection[str], layers: Sequence[RopeFields], overrides: Collection[str]
 ) -> None:
     """Refuses a setting in `outer` that does not reach the model that `inner` describes."""
     own = [*_settings(inner, known), *_section_entries(inner)]
@@ -86,7 +86,7 @@ def _meant(key: str, known: Collection[str]) -> str | None:
 
 
 def _check_stray(
-    key: str, value: Value, config: Keys, meant: str, layers: Sequence[Layer], overrides: Collection[str]
+    key: str, value: Value, config: Keys, meant: str, layers: Sequence[RopeFields], overrides: Collection[str]
 ) -> None:
     argument = _argument(meant if meant and _argument(key) is None else key)
     twin = config.get(meant) if meant else None
@@ -99,7 +99,7 @@ def _check_stray(
     )
 
 
-def _repeats(key: str, raw: Any, layers: Sequence[Layer]) -> bool:
+def _repeats(key: str, raw: Any, layers: Sequence[RopeFields]) -> bool:
     """Whether a key with this value says nothing that `layers` do not hold already."""
     name, argument = _normal(key), _argument(key)
     rotated = [layer for layer in layers if layer.rotary_dim != 0]
@@ -120,7 +120,7 @@ def _repeats(key: str, raw: Any, layers: Sequence[Layer]) -> bool:
     return any(raw in _facts(layer, name, argument) for layer in rotated)
 
 
-def _facts(layer: Layer, name: str, argument: str | None) -> tuple[Any, ...]:
+def _facts(layer: RopeFields, name: str, argument: str | None) -> tuple[Any, ...]:
     """The values with which a key would only repeat what `layer` holds."""
     width = layer.rotary_dim or layer.head_dim - layer.rotary_start
     if argument == "rotary_dim":

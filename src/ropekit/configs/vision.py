@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..scalars import positive
+from ..core.scalars import positive
 from ..scaling import Scaling
 from . import layers, stray_keys
-from .description import ConfigError, Description, Layer
+from .description import ConfigError, Description, RopeFields
 from .diffusion import DIFFUSION
 from .families import PARAMS_JSON
 from .family import Kind
@@ -95,7 +95,7 @@ def read(model: VisionModel, overrides: Overrides) -> Description:
     return Description(
         config.origin,
         name,
-        tuple(Layer(layer.head_dim, rotary_dim=0) if kind in layers.WITHOUT_ROPE else layer for kind in kinds),
+        tuple(RopeFields(layer.head_dim, rotary_dim=0) if kind in layers.WITHOUT_ROPE else layer for kind in kinds),
         tuple(kinds),
         counted=bool(stated or family.kinds),
         part="vision",
@@ -112,7 +112,7 @@ def _tower(row: str, config: Keys) -> VisionModel:
     return VisionModel("model_type", row, TOWERS[row], config)
 
 
-def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> Layer:
+def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> RopeFields:
     head_dim = overrides.get("head_dim") or read_head_dim(config, overrides)
     parameters = gather(config, family.but(types={"axial": "default"}), _KIND, Kind(), True, {})
     if parameters is None:
@@ -131,13 +131,13 @@ def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> Layer:
             if "scaling" in overrides
             else _scaling(parameters, family.but(axis_scaling=None), base, (head_dim // 2,))
         )
-        return Layer(head_dim, base, pairing=family.pairing, scaling=scaling)
+        return RopeFields(head_dim, base, pairing=family.pairing, scaling=scaling)
     pairs = family.split(config, head_dim)
     width = 2 * sum(pairs)
-    return Layer(
+    return RopeFields(
         head_dim,
         base,
-        None if width == head_dim else width,
+        rotary_dim=None if width == head_dim else width,
         pairing=family.pairing,
         scaling=None if "scaling" in overrides else _scaling(parameters, family, base, pairs),
         axes=family.layout(pairs) if family.layout else None,

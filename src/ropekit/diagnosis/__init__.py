@@ -6,9 +6,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..layout import check_layout
+from ..core.layout import check_layout
+from ..core.scalars import integer
 from ..rope import Rope
-from ..scalars import integer
 from .dumps.dump import Dump
 from .dumps.examine import examine_dump
 from .probing.examine import examine_function

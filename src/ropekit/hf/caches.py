@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, StaticCache
 
-from ..plan import POSITION_LIMIT
-from ..scalars import integer
+from ..core.plan import POSITION_LIMIT
+from ..core.scalars import integer
 from . import absolute_positions, cache_layers, cached_keys
 from .cache_layers import Tokens
 from .cached_keys import CachedKeys

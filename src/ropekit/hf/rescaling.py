@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..configs import describe
-from ..configs.description import Description, Layer
+from ..configs.description import Description, RopeFields
 from ..patching.probing import on_cpu
 from ..scaling import Proportional, Scaling, Yarn
 from . import classes, rope_parameters
@@ -95,7 +95,7 @@ def _check_reads_back(old: Description, new: Description, scaling: Scaling | Non
         raise ValueError("its config would read back as another scaling")
 
 
-def _has(layer: Layer, scaling: Scaling | None) -> bool:
+def _has(layer: RopeFields, scaling: Scaling | None) -> bool:
     own = layer.scaling
     # A config states YaRN's softmax factor through a logarithm, so its last digits may change.
     if isinstance(own, Yarn) and isinstance(scaling, Yarn) and math.isclose(own.softmax_factor, scaling.softmax_factor):

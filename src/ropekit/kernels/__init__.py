@@ -7,7 +7,7 @@ Those arrive with each call of `run`, where `gate.admit` compares them with the 
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..layout import FLOATS, ITEMSIZE, Array
+from ..core.layout import FLOATS, ITEMSIZE, Array
 
 REAL_SIZE = {dtype: max(ITEMSIZE[dtype], 4) for dtype in FLOATS}
 """For each dtype of the inputs, the size of the floats that kernels compute in."""
@@ -21,7 +21,7 @@ class Kernel(Protocol):
         """Writes the outputs; or writes nothing and returns False, if the call is not plainly safe.
 
         Args:
-            words: The int offset, and then a record for each of `Spec.ports`: the bytes of the array's storage, its
+            words: The int offset, and then a record for each of `Spec.arrays`: the bytes of the array's storage, its
                 offset there in elements, its address, its shape and its strides. With `Spec.describer`, a record has
                 only the first two, and an output that the back end has just allocated has none.
             arrays: The arrays themselves, in the same order.

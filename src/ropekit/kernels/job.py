@@ -8,9 +8,9 @@ its record, and kernels read the block.
 import struct
 from collections.abc import Sequence
 
-from ..layout import ITEMSIZE
+from ..core.layout import ITEMSIZE
 from . import READABLE, dlpack
-from .spec import Port, Rule, Spec
+from .spec import ArraySpec, Rule, Spec
 
 # The header. OFFSET_AT is the index of the int offset. TENSOR is room for the DLTensor that DESCRIBER fills.
 CHECKED, FIRST_PORT, PORTS_END, OFFSET_AT, DESCRIBER, TENSOR = range(6)
@@ -33,29 +33,29 @@ class Format:
     def __init__(self, spec: Spec, own_words: int = 0) -> None:
         self._spec = spec
         self._first = HEADER_WORDS + own_words
-        self._ports_end = self._first + PORT_WORDS * len(spec.ports)
+        self._ports_end = self._first + PORT_WORDS * len(spec.arrays)
         self.offset_at = self._ports_end + 1
         self._records, end = {}, self.offset_at + 1
-        for port in spec.ports:
+        for port in spec.arrays:
             if not (spec.describer and port.is_new):
                 self._records[port] = end
                 end += 2 if spec.describer else 3 + 2 * port.ndim
         self.pack = struct.Struct(f"{end - self._ports_end}n").pack
         """Makes the end of a job from the `id` of the tuple of arrays, and the words of `Kernel.run`."""
 
-    def block(self, port: Port | None) -> int:
+    def block(self, port: ArraySpec | None) -> int:
         """The index of a port's block; 0 for None."""
-        return self._first + PORT_WORDS * self._spec.ports.index(port) if port else 0
+        return self._first + PORT_WORDS * self._spec.arrays.index(port) if port else 0
 
     def start(self, own_words: Sequence[int] = ()) -> bytearray:
         """All that comes before what `pack` makes."""
         words = [0, self._first, self._ports_end, self.offset_at, self._spec.describer, *[0] * dlpack.TENSOR_WORDS]
         words += own_words
-        for port in self._spec.ports:
+        for port in self._spec.arrays:
             words += self._port_words(port)
         return bytearray(struct.pack(f"{len(words)}q", *words))
 
-    def _port_words(self, port: Port) -> list[int]:
+    def _port_words(self, port: ArraySpec) -> list[int]:
         words = [0] * PORT_WORDS
         for i, axis in enumerate("bshd"):
             rule, other, other_axis = port.rules.get(axis, (Rule.ANY, None, ""))

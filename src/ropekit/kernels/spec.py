@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..call import Call, Sources, converted, flatten, results_of, written
-from ..layout import Array, bsh, dtype_name, source_layout
+from ..core.call import Call, Sources, converted, flatten, results_of, written
+from ..core.layout import Array, bsh, dtype_name, source_layout
+from ..core.plan import Plan
 from ..norm import RMSNorm
-from ..plan import Plan
 
 
 class Rule(IntEnum):
@@ -22,18 +22,18 @@ class Rule(IntEnum):
 
 
 @dataclass(eq=False)
-class Port:
-    """The place of one array in a kernel's calls."""
+class ArraySpec:
+    """One argument's dtype, layout and size rules."""
 
     dtype: str
     layout: str
     shape: tuple[int, ...]
     """In the call that was described. Only sizes under `Rule.CONSTANT` hold for later calls."""
-    rules: dict[str, tuple[Rule, "Port | None", str]] = field(default_factory=dict)
+    rules: dict[str, tuple[Rule, "ArraySpec | None", str]] = field(default_factory=dict)
     """By axis: its rule, and the port and axis that the rule compares it with."""
     any_feature_stride: bool = False
     written: bool = False
-    own_input: "Port | None" = None
+    own_input: "ArraySpec | None" = None
     """For an output: the input that it is allowed to be."""
     is_new: bool = False
     """Whether the back end allocates it."""
@@ -45,34 +45,34 @@ class Port:
     def fix(self, axes: str) -> None:
         self.rules |= dict.fromkeys(axes, (Rule.CONSTANT, None, ""))
 
-    def follow(self, other: "Port", axes: str, rule: Rule = Rule.SAME) -> None:
+    def follow(self, other: "ArraySpec", axes: str, rule: Rule = Rule.SAME) -> None:
         self.rules |= {axis: (rule, other, axis) for axis in axes}
 
 
 class Operand(NamedTuple):
     """One input, and what becomes of it."""
 
-    x: Port
-    out: Port
+    x: ArraySpec
+    out: ArraySpec
     rotates: bool = True
     norm: RMSNorm | None = None
-    """Its weight is a `Port`."""
+    """Its weight is a `ArraySpec`."""
     paged: bool = False
     """Whether `out` is a cache, whose `b` counts pages."""
-    scale: float | Port = 1.0
-    normalised: Port | None = None
+    scale: float | ArraySpec = 1.0
+    normalised: ArraySpec | None = None
     """In the backward pass of a norm, where `x` is a gradient: the input of the forward pass."""
-    weight_grad: Port | None = None
+    weight_grad: ArraySpec | None = None
 
 
 class Spec(NamedTuple):
     plan: Plan
     pairs: int
-    ports: tuple[Port, ...]
+    arrays: tuple[ArraySpec, ...]
     operands: tuple[Operand, ...]
     sources: Sources
     """Of ports."""
-    slots: Port | None
+    slots: ArraySpec | None
     strides_in_bytes: bool
     """How records give strides: NumPy counts bytes, and PyTorch elements."""
     describer: int
@@ -83,9 +83,9 @@ class Spec(NamedTuple):
         return self.operands[0].x.dtype
 
     @property
-    def places(self) -> Port | None:
+    def places(self) -> ArraySpec | None:
         """The positions, in whichever argument they came."""
-        port: Port | None = self.sources.positions or self.sources.coords or self.sources.by
+        port: ArraySpec | None = self.sources.positions or self.sources.coords or self.sources.by
         return port
 
     @property
@@ -95,14 +95,20 @@ class Spec(NamedTuple):
 
 def describe(call: Call, strides_in_bytes: bool, describer: int = 0) -> Spec:
     """For a call that `check_call` has passed. The rules say for later calls what that check says for this one."""
-    call = converted(call, lambda name, array: Port(dtype_name(array), _layout(call, name, array), tuple(array.shape)))
+    call = converted(
+        call, lambda name, array: ArraySpec(dtype_name(array), _layout(call, name, array), tuple(array.shape))
+    )
     first = call.xs[0]
     for x in call.xs:
         x.follow(first, "bs")
         x.fix("d")
     for port in written(call):
         port.written = True
-    new = [] if call.inplace or call.outs else [Port(x.dtype, x.layout, x.shape, is_new=True) for x in results_of(call)]
+    new = (
+        []
+        if call.inplace or call.outs
+        else [ArraySpec(x.dtype, x.layout, x.shape, is_new=True) for x in results_of(call)]
+    )
     operands = [Operand(x, out) for x, out in zip(call.xs, new or call.outs or results_of(call), strict=False)]
     for x, out in zip(call.xs, call.outs or (), strict=False):
         out.follow(x, "bshd")
@@ -149,7 +155,7 @@ def _with_norm(operand: Operand, norm: RMSNorm) -> Operand:
     return operand._replace(norm=norm)
 
 
-def _add_source_rules(sources: Sources, xs: tuple[Port, ...]) -> None:
+def _add_source_rules(sources: Sources, xs: tuple[ArraySpec, ...]) -> None:
     for port in (sources.positions, sources.coords, sources.cos, sources.sin):
         if port:
             port.follow(xs[0], "b", Rule.SAME_OR_ONE)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ...call import Call, converted, flatten, named_arrays, written
-from ...memory import writer_of
+from ...core.call import Call, converted, flatten, named_arrays, written
+from ...core.checks import writer_of
 from .. import stages
 from . import direct, formula, gradients, inlined, internals, onnx, operators
 from .internals import is_watched

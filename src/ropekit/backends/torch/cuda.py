@@ -7,11 +7,11 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from ...call import Call, named_arrays
+from ...core.call import Call, named_arrays
+from ...core.layout import FLOAT8_MAX
+from ...core.plan import parse
 from ...kernels import gpu
 from ...kernels.spec import Spec
-from ...layout import FLOAT8_MAX
-from ...plan import parse
 
 _captured: dict[int, Tensor] = {}
 """Phases that a CUDA graph reads on every replay. They are never freed."""
@@ -35,7 +35,7 @@ class Kernel(gpu.Kernel):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self._plan = spec.plan.text
-        self._float8 = [i for i, port in enumerate(spec.ports) if port.dtype in FLOAT8_MAX]
+        self._float8 = [i for i, port in enumerate(spec.arrays) if port.dtype in FLOAT8_MAX]
         self._device: torch.device | None = None
 
     def run(self, words: Sequence[int], arrays: tuple[Tensor, ...], checked: bool) -> bool:

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, empty_like
 from torch.autograd.graph import increment_version
 
-from ...call import Call, flatten, named_arrays, results_of, written
-from ...checks import check_call
+from ...core.call import Call, flatten, named_arrays, results_of, written
+from ...core.checks import Region, check_call, writer_of
+from ...core.plan import POSITION_LIMIT
 from ...kernels import dlpack
 from ...kernels.spec import describe
-from ...memory import Region, writer_of
-from ...plan import POSITION_LIMIT
 from .. import eager
 from ..eager import kernel_slot
 from . import formula

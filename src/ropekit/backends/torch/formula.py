@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...call import Call
-from ...checks import check_boundaries
-from ...phases import constants
-from ...plan import Plan
+from ...core.call import Call
+from ...core.checks import check_boundaries
+from ...core.plan import Plan, constants
 from .. import portable, stages
 from . import internals
 from .tensors import check_number

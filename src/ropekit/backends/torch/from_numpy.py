@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...call import Call, converted, results_of
-from ...layout import Array
+from ...core.call import Call, converted, results_of
+from ...core.layout import Array
 from ..numpy import compact, unit_rows  # noqa: F401 (part of every back end)
 from . import run as run_on_tensors
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ...call import NO_SOURCES, Call, Sources, changed
-from ...layout import as_bshd, compute_dtype, source_layout
-from ...plan import Plan, transposed
+from ...core.call import NO_SOURCES, Call, Sources, changed
+from ...core.layout import as_bshd, compute_dtype, source_layout
+from ...core.plan import Plan, transposed
 from .. import eager, portable, stages
 from . import direct, norm_gradients
 from .formula import TorchArrays

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...call import Call, Sources, changed
-from ...plan import parse
+from ...core.call import Call, Sources, changed
+from ...core.plan import parse
 from .. import portable, stages
 from . import internals, operators
 from .formula import TorchArrays

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ...call import Backward, Call, changed, flatten
-from ...layout import as_bshd, bsh, compute_dtype
+from ...core.call import Backward, Call, changed, flatten
+from ...core.layout import as_bshd, bsh, compute_dtype
 from ...norm import RMSNorm
 from .. import stages
 from . import direct

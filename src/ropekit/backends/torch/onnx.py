@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...call import Call
-from ...layout import as_bshd, bsh, in_layout
-from ...plan import Plan
+from ...core.call import Call
+from ...core.layout import as_bshd, bsh, in_layout
+from ...core.plan import Plan
 from .. import portable
 from . import internals
 from .formula import TorchArrays

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...call import Call, Sources, Store, converted, flatten
+from ...core.call import Call, Sources, Store, converted, flatten
+from ...core.plan import CONSTANT_ROWS, constants, parse
 from ...norm import RMSNorm
-from ...phases import CONSTANT_ROWS, constants
-from ...plan import parse
 from . import direct, gradients
 from .tensors import PLAIN
 

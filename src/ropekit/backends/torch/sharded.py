@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ...call import PLACES, Call, Sources, changed, present
-from ...checks import check_boundaries, check_call
-from ...layout import source_layout
+from ...core.call import PLACES, Call, Sources, changed, present
+from ...core.checks import check_boundaries, check_call
+from ...core.layout import source_layout
 from ...norm import RMSNorm
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...call import PLACES, Call, named_arrays
-from ...checks import check_call, check_position
+from ...core.call import PLACES, Call, named_arrays
+from ...core.checks import check_call, check_position
 from . import internals
 
 PLAIN = (Tensor, torch.nn.Parameter)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...plan import POSITION_LIMIT
+from ...core.plan import POSITION_LIMIT
 from ...rope import Rope
 from .. import faults
 from ..angles import FAILED_PRECISION, HALF_BITS, Angles, round_to

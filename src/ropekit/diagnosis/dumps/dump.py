@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout import FLOATS, dtype_name
-from ...plan import POSITION_LIMIT
+from ...core.layout import FLOATS, dtype_name
+from ...core.plan import POSITION_LIMIT
 from ..arrays import Flags, Floats, Indices, as_numpy
 
 _CHUNK_VALUES = 2**18

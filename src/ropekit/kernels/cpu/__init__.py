@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ...layout import Array
-from ...phases import phases
+from ...core.layout import Array
+from ...core.plan import phases
 from .. import REAL_SIZE, disk
 from .. import job as j
 from ..spec import Operand, Spec

@@ -5,7 +5,7 @@
 
 import math
 
-from ...layout import FLOATS, ITEMSIZE
+from ...core.layout import FLOATS, ITEMSIZE
 from .. import job as j
 from . import words as w
 from .emit import F32, F64, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step

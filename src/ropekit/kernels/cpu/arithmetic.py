@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ...layout import FLOAT8_MAX, ITEMSIZE
+from ...core.layout import FLOAT8_MAX, ITEMSIZE
 from .. import REAL_SIZE
 from .. import job as j
 from . import vectors

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ...layout import FLOAT8_MAX, ITEMSIZE
+from ...core.layout import FLOAT8_MAX, ITEMSIZE
 from .emit import F32, F64, I8, I16, I32, Emitter, Value, constant, like
 
 _FORMATS = {"float16": (10, 15), "float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...layout import ITEMSIZE
+from ...core.layout import ITEMSIZE
 from ..spec import Operand, Spec
 from .emit import I64, Emitter, Value
 

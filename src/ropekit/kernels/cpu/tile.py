@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from numba import types
 
-from ...layout import ITEMSIZE
+from ...core.layout import ITEMSIZE
 from .. import job as j
 from . import words as w
 from .arithmetic import Arithmetic, Place

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...layout import ITEMSIZE
+from ...core.layout import ITEMSIZE
 from .emit import F32, I32, Emitter, Value, constant, like
 from .floats import narrow, storage_type, widen
 from .head import Piece

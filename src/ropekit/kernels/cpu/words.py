@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ...phases import PADDING, Phases, magnitude
+from ...core.plan import PADDING, Phases, magnitude
 from .. import REAL_SIZE
 from .. import job as j
-from ..spec import Port, Spec
+from ..spec import ArraySpec, Spec
 
 (
     LOOP,  # the address of the compiled outer loop
@@ -89,7 +89,7 @@ def build(spec: Spec, form: j.Format, phases: Phases, loop: int, inner: Sequence
     for operand, addresses in zip(spec.operands, inner, strict=True):
         norm, (scale, scale_array) = (
             operand.norm,
-            (1.0, operand.scale) if isinstance(operand.scale, Port) else (operand.scale, None),
+            (1.0, operand.scale) if isinstance(operand.scale, ArraySpec) else (operand.scale, None),
         )
         ports = (
             operand.x,

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout import Array
-from ...phases import phases
-from ...plan import Plan
+from ...core.layout import Array
+from ...core.plan import Plan, phases
 from .. import gate
 from .. import job as j
 from ..spec import Operand, Spec

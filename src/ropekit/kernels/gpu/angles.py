@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from ...phases import REST_BITS
+from ...core.plan import REST_BITS
 from .arrays import at, from_bits, widen
 
 _REST_SCALE = tl.constexpr(2.0 ** (64 - REST_BITS))

@@ -8,11 +8,11 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from ...layout import ITEMSIZE
-from ...phases import magnitude
+from ...core.layout import ITEMSIZE
+from ...core.plan import magnitude
 from .. import REAL_SIZE
 from .. import job as j
-from ..spec import Operand, Port, Spec
+from ..spec import ArraySpec, Operand, Spec
 from .arrays import E4M3, E5M2
 from .backward import BACKWARD_RUNS
 from .forward import ACROSS_HEADS, ADD_ONE, NORM
@@ -62,11 +62,13 @@ class Arguments:
             self.words |= {"pages": pool + j.B, "page_size": pool + j.S}
             self.fixed["V_HEAD_DIM"] = operands[2].x.shape[-1]
 
-    def _add_array(self, name: str, port: Port | None, axes: Sequence[str] = ("row", "token", "head")) -> list[int]:
+    def _add_array(
+        self, name: str, port: ArraySpec | None, axes: Sequence[str] = ("row", "token", "head")
+    ) -> list[int]:
         """Returns the indices of its strides. `axes` names those along b, s and h; an empty name skips one."""
         if port is None:
             return []
-        self.arrays[f"{name}_ptr"] = self._spec.ports.index(port)
+        self.arrays[f"{name}_ptr"] = self._spec.arrays.index(port)
         at = self._format.block(port) + j.STRIDE
         strides = {f"{name}_{axis}_stride": at + i for i, axis in enumerate(axes) if axis}
         self.words |= strides
@@ -77,7 +79,7 @@ class Arguments:
             self.strides += self._add_array(name + suffix, port)
         self.words[f"{name}_heads"] = self._format.block(operand.x) + j.SIZE + j.H
         self.fixed[f"{name.upper()}_FLOAT8"] = _FLOAT8.get(operand.out.dtype, 0)
-        if isinstance(operand.scale, Port):
+        if isinstance(operand.scale, ArraySpec):
             self._add_array(f"{name}_scale", operand.scale, ())
         else:
             self.fixed[f"{name}_scale_bits"] = self._bits(operand.scale)

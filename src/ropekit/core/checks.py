@@ -1,12 +1,20 @@
-"""The checks of a call, with the errors that users see. `torch.compile` traces those that need only shapes."""
+"""The checks of a call, with the errors that users see. `torch.compile` traces those that need only shapes.
 
+Kernels work on raw addresses, so no framework checks for them that a call may write its outputs. The last part does.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from .call import PLACES, Call, Store, present
-from .kv_cache import check_pools
+import numpy as np
+
+from ..kv_cache import check_pools
+from ..norm import RMSNorm
+from .call import PLACES, Call, Store, converted, named_arrays, present, written
 from .layout import FLOAT8_MAX, FLOATS, INTEGERS, Array, bsh, check_layout, dtype_name, source_layout
-from .norm import RMSNorm
 from .plan import POSITION_LIMIT, Angles
 
 
@@ -213,3 +221,78 @@ def _check_store(call: Call, store: Store) -> None:
     if shape != (batch, length) and not (batch == 1 and shape == (length,)):
         allowed = f"({length},) or (1, {length})" if batch == 1 else f"({batch}, {length})"
         raise ValueError(f"slots must hold a slot for each token, in the shape {allowed}; got {shape}")
+
+
+class Region(NamedTuple):
+    """Where an array's elements lie. Strides are in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    def bounds(self) -> tuple[int, int]:
+        """The address of the first byte, and of the one past the last."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+        return self.address + low, self.address + high + self.itemsize
+
+    def is_same_view(self, other: "Region") -> bool:
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return self.address == other.address and all(size == 1 or a == b for size, a, b in steps)
+
+
+def writer_of(call: Call) -> tuple[str, str]:
+    """For errors: the argument that makes the call write the caller's arrays, and what to do about it."""
+    if call.store is not None:
+        return "rotate_and_cache", "give it memory of its own"
+    return ("inplace=True", "pass a copy, or leave inplace out") if call.inplace else ("out=", "pass another array")
+
+
+def check_overlap(call: Call, region_of: Callable[[Array], Region]) -> None:
+    """No byte that the call writes may belong to two elements, except that an output may be its own input."""
+    if not written(call):
+        return
+    writer, remedy = writer_of(call)
+    call = converted(call, lambda _, array: region_of(array))
+    own_inputs = call.xs if call.outs else ()
+    for i, target in enumerate(written(call)):
+        if not _elements_are_distinct(target):
+            raise ValueError(
+                f"{writer} cannot write an expanded or self-overlapping array, got the shape {target.shape} with "
+                f"byte strides {target.strides}: {remedy}"
+            )
+        for _, other in named_arrays(call):
+            if other is target or (own_inputs and other is own_inputs[i] and target.is_same_view(other)):
+                continue
+            if _share(target._replace(address=0), other._replace(address=other.address - target.address)):
+                raise ValueError(
+                    f"{writer} cannot write an array that overlaps another, but those of shapes {target.shape} and "
+                    f"{other.shape} share memory: {remedy}"
+                )
+
+
+def _elements_are_distinct(region: Region) -> bool:
+    reach = region.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(region.strides, region.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return 0 in region.shape
+        reach += (size - 1) * stride
+    return True
+
+
+@lru_cache(maxsize=256)
+def _share(first: Region, second: Region) -> bool:
+    """Tells views of one fused qkv buffer apart, which a comparison of bounds cannot."""
+
+    def ghost(region: Region) -> np.ndarray:
+        """An array at a made-up address, never read."""
+        interface = {"shape": region.shape, "strides": region.strides, "typestr": f"|V{region.itemsize}", "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (2**60 + region.address, True)}))
+
+    try:
+        return np.shares_memory(ghost(first), ghost(second), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from ..norm import RMSNorm
 from .layout import Array
-from .norm import RMSNorm
 from .plan import Plan
 
 
