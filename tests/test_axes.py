@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 
 from ropekit import Rope
-from ropekit.axes import Axial, Interleaved, Sections
+from ropekit.axes import Axial, Interleaved, PerPair, Sections
 from ropekit.positions import grid
 from ropekit.scaling import NTK, Divisors, DynamicNTK, Frequencies, Linear, LongRope, PerAxis, Yarn
 from tests import oracle
@@ -57,13 +58,24 @@ def test_each_block_of_an_axial_head_is_a_plain_rope_of_its_own_width(features):
 
 @pytest.mark.parametrize(
     ("axes", "order"),
-    [(Sections((2, 2, 2)), "tthhww"), (Interleaved((2, 2, 2)), "thwthw"), (Interleaved((3, 2, 1)), "thwtht")],
+    [
+        (Sections((2, 2, 2)), "tthhww"),
+        (Interleaved((2, 2, 2)), "thwthw"),
+        (Interleaved((3, 2, 1)), "thwtht"),
+        (PerPair([1, 2, 1, 2, 2, 0]), "hwhwwt"),
+    ],
 )
 def test_blocked_and_interleaved_axes_differ_on_images_and_agree_on_text(axes, order):
     rope, place = Rope(12, axes=axes), {"t": 1, "h": 20, "w": 300}
     truth = oracle.cos_sin([place[letter] for letter in order], oracle.ladder(10000, 6))
     assert_near(rope.cos_sin(coords=list(place.values())), truth, 1e-6)
     assert_near(rope.cos_sin(7), oracle.cos_sin([7], oracle.ladder(10000, 6)), 1e-6)
+
+
+def test_per_pair_is_a_value_that_counts_each_axis():
+    axes = PerPair(np.array([2, 0, 2]))
+    assert axes.pairs == (1, 0, 2)
+    assert pickle.loads(pickle.dumps(axes)) == eval(repr(axes)) == axes != PerPair((0, 2, 2))
 
 
 def test_a_scaling_starts_anew_for_each_axial_axis():
@@ -109,6 +121,9 @@ def test_a_shift_along_one_axis_equals_reading_the_video_later():
     [
         (lambda: Sections(()), "a count for each axis"),
         (lambda: Sections((2, -1)), r"pairs\[1\] must be at least 0"),
+        (lambda: PerPair(()), "an axis for each pair"),
+        (lambda: PerPair((0, -1)), r"axis_of_pair\[1\] must be at least 0"),
+        (lambda: PerPair((0, 10**12)), "axes below 1024"),
         (lambda: Axial(4), "pairs must be a sequence"),
         (lambda: Interleaved((16, 24, 24)), "cannot be interleaved"),
     ],

@@ -101,7 +101,22 @@ def test_loaded_tables_are_kept_as_loaded(assign):
     model, cos, sin = torch.nn.Sequential(RoPECache(8, 4)), torch.rand(4, 8), torch.rand(4, 8)
     model.load_state_dict({"0.cos": cos.clone(), "0.sin": sin.clone()}, strict=True, assign=assign)
     cache = copy.deepcopy(model).bfloat16().float()[0]
-    assert torch.equal(torch.stack(cache.get(6))[:, :4], torch.stack((cos, sin)).bfloat16().float())
+    assert torch.equal(torch.stack(cache.get(4)), torch.stack((cos, sin)).bfloat16().float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_loaded_tables_are_continued_only_if_they_have_the_caches_theta(dtype):
+    def usual_state(theta):
+        angles = torch.outer(torch.arange(4096.0), 1 / theta ** (torch.arange(0, 24, 2) / 24)).repeat(1, 2)
+        return {"cos": angles.cos().to(dtype).float(), "sin": angles.sin().to(dtype).float()}
+
+    cache = RoPECache(24, 4096, 5e5)
+    cache.load_state_dict(usual_state(5.001e5))
+    assert torch.equal(cache.get(4096)[1], usual_state(5.001e5)["sin"])
+    with pytest.raises(ValueError, match="not made with theta=500000"):
+        cache.get(4097)
+    cache.load_state_dict(usual_state(5e5))
+    assert_near([table[4096, :12] for table in cache.get(4097)], oracle.cos_sin([4096], oracle.ladder(5e5, 12)), 1e-6)
 
 
 @pytest.mark.parametrize(

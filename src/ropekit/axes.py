@@ -1,10 +1,12 @@
 """Axes: which coordinate of an image or video token rotates which pair. Sizes count pairs, not features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .core.scalars import each, integer, store
 
-__all__ = ["Axial", "Interleaved", "Sections"]
+__all__ = ["Axial", "Interleaved", "PerPair", "Sections"]
+
+_MAX_AXES = 1024
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,31 @@ class Interleaved(Axes):
     def _coordinates(self) -> tuple[int, ...]:
         n = len(self.pairs)
         return tuple(i % n if i // n < self.pairs[i % n] else 0 for i in range(sum(self.pairs)))
+
+
+@dataclass(frozen=True)
+class PerPair(Axes):
+    """The head's usual frequencies, where pair `i` follows coordinate `axis_of_pair[i]`, as in ERNIE 4.5 VL (`hwhwtt`).
+
+    `pairs` holds the count for each axis, up to the highest one that is named.
+
+    >>> PerPair((1, 2, 1, 2, 0, 0)).pairs
+    (2, 2, 2)
+    """
+
+    pairs: tuple[int, ...] = field(init=False, repr=False)
+    axis_of_pair: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        axes = each(integer, "axis_of_pair", self.axis_of_pair)
+        if not axes:
+            raise ValueError("axis_of_pair must hold an axis for each pair, got none")
+        if max(axes) >= _MAX_AXES:
+            raise ValueError(f"axis_of_pair must hold axes below {_MAX_AXES}, got {max(axes)}")
+        store(self, axis_of_pair=axes, pairs=tuple(map(axes.count, range(max(axes) + 1))))
+
+    def _coordinates(self) -> tuple[int, ...]:
+        return self.axis_of_pair
 
 
 class Axial(Axes):

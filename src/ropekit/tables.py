@@ -75,6 +75,8 @@ class RoPECache(torch.nn.Module):
 
     cos: Tensor
     sin: Tensor
+    _foreign: frozenset[str] = frozenset()
+    """The loaded tables that `theta` does not make. Their further rows are unknown."""
 
     def __init__(self, head_dim: int, max_seq_len: int, theta: float = 10000.0) -> None:
         super().__init__()
@@ -90,6 +92,11 @@ class RoPECache(torch.nn.Module):
             raise ValueError(f"seq_len must be at least 0, got {seq_len}")
         if seq_len <= self.cos.shape[0]:
             return self.cos[:seq_len], self.sin[:seq_len]
+        if self._foreign:
+            raise ValueError(
+                f"seq_len is {seq_len}, but the loaded tables end at {self.cos.shape[0]} rows and were not made with "
+                f"theta={self._rope.base:g}. Build the RoPECache with the checkpoint's theta"
+            )
         cos, sin = _rows(self._rope, self.cos.shape[0], seq_len, self.cos)
         return torch.cat((self.cos, cos)), torch.cat((self.sin, sin))
 
@@ -97,7 +104,7 @@ class RoPECache(torch.nn.Module):
         before = self.cos
         super()._apply(fn, recurse)
         if before.is_meta:
-            self._loaded.clear()
+            self._loaded, self._foreign = set(), frozenset()
         if self.cos is not before:
             for name, table in zip(("cos", "sin"), _rows(self._rope, 0, self.cos.shape[0], self.cos), strict=True):
                 if name not in self._loaded:
@@ -109,6 +116,20 @@ class RoPECache(torch.nn.Module):
         for name in ("cos", "sin"):
             if getattr(state_dict.get(prefix + name), "shape", None) == self.cos.shape:
                 self._loaded.add(name)
+                own = _is_table_of(self._rope, name, state_dict[prefix + name])
+                self._foreign = self._foreign - {name} if own else self._foreign | {name}
+
+
+def _is_table_of(rope: Rope, name: str, table: Tensor) -> bool:
+    """Whether `table` is `rope`'s, allowing for float32 angles and for a cast to half precision at any time."""
+    if table.is_meta:
+        return True
+    table = table.detach().cpu().double()
+    true = _rows(rope, 0, len(table), table)[name == "sin"]
+    angles = torch.outer(torch.arange(len(table), device="cpu"), torch.from_numpy(rope.frequencies())).repeat(1, 2)
+    halves = (dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(table.to(dtype).double(), table))
+    rounding = torch.finfo(next(halves, torch.float32)).eps * true.abs() + 2**-24
+    return bool(((table - true).abs() <= rounding + 2**-19 * angles).all())
 
 
 def _rows(rope: Rope, first: int, end: int, like: Tensor) -> tuple[Tensor, Tensor]:
