@@ -7,7 +7,6 @@ import inspect
 import pickle
 import pickletools
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -124,18 +123,6 @@ def test_the_recipes_in_pickles_keep_their_released_format(model):
     assert rotary == (modeling_llama.LlamaRotaryEmbedding, "tables", ((None, (Rope(32), "halves", 1, True)),))
     rotation = ("halves", (32,), "half", 1, False, 1)
     assert attention == (modeling_llama.LlamaAttention, "turns", (("apply_rotary_pos_emb", rotation),))
-
-
-def test_a_model_and_report_pickled_by_release_0_1_still_work():
-    model, report = torch.load(Path(__file__).parent / "stored/patched-0.1.pt", weights_only=False)
-    assert str(report).startswith("Exact angles in model.rotary_emb; fused kernel in 1 modules.")
-    with kernel_calls() as calls:
-        far, half = outputs(model, 2**24), outputs(copy.deepcopy(model).bfloat16(), 2**24)
-    assert len(calls) == 2
-    assert hf.patch(model) == report
-    hf.unpatch(model)
-    assert distance(far, outputs(model)) < 1e-5
-    assert distance(half, outputs(model)) < 16 * torch.finfo(torch.bfloat16).eps
 
 
 def test_save_pretrained_writes_the_stock_checkpoint(model, tmp_path):

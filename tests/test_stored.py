@@ -1,0 +1,60 @@
+"""What earlier releases wrote still opens, with the results that it had. Never write the files in stored/ again."""
+
+import copy
+import pickle
+import zipfile
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import ropekit
+from ropekit import RMSNorm, hf
+from tests import oracle
+from tests.hf.small import distance, outputs
+from tests.hf.spy import fused_norms, kernel_calls
+from tests.processes import ROOT
+
+STORED = ROOT / "tests/stored"
+
+
+def test_a_model_and_report_pickled_by_release_0_1_still_work():
+    model, report = torch.load(STORED / "patched-0.1.pt", weights_only=False)
+    assert str(report).startswith("Exact angles in model.rotary_emb; fused kernel in 1 modules.")
+    with kernel_calls() as calls:
+        far, half = outputs(model, 2**24), outputs(copy.deepcopy(model).bfloat16(), 2**24)
+    assert len(calls) == 2
+    assert hf.patch(model) == report
+    hf.unpatch(model)
+    assert distance(far, outputs(model)) < 1e-5
+    assert distance(half, outputs(model)) < 16 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "olmo2", "gemma3", "deepseek_v2", "gemma4_vision", "sapiens2", "qwen2_vl_vision", "flux"]
+)
+@torch.no_grad()
+def test_a_model_and_report_pickled_by_release_0_2_give_the_results_that_they_gave(name):
+    if name == "flux":
+        pytest.importorskip("diffusers", reason="diffusers is not installed")
+    with zipfile.ZipFile(STORED / "patched-0.2.zip") as samples:
+        model, report, inputs, result = pickle.loads(samples.read(f"{name}.pickle"))
+    with kernel_calls() as calls:
+        assert distance(tree_leaves(model(**inputs))[0], result) < 1e-5
+    if name != "flux":
+        assert calls
+        assert len(fused_norms(calls)) == len(report.norms)
+    assert (ropekit.diffusers if name == "flux" else hf).patch(model) == report
+
+
+def test_a_rotate_and_cache_exported_by_release_0_2_runs():
+    import ropekit.torch_ops  # noqa: F401 (registers the operators)
+
+    q, k, v = torch.randn(3, 2, 1, 4, generator=torch.Generator().manual_seed(0))
+    keys, values, weight = torch.zeros(2, 2, 1, 4), torch.zeros(2, 2, 1, 4), torch.arange(1.0, 5.0)
+    slots, positions = torch.tensor([3, 0]), torch.tensor([5, 2**30])
+    rotated = torch.export.load(STORED / "program-0.2.pt2").module()(q, k, v, keys, values, slots, positions, weight)
+    normalised = oracle.normalised(q[None], RMSNorm(weight, 1e-6))[0]
+    assert distance(rotated, torch.tensor(oracle.rotated(normalised, positions[:, None]))) < 1e-6
+    assert distance(keys.flatten(0, 1)[slots], torch.tensor(oracle.rotated(k, positions[:, None]))) < 1e-6
+    assert torch.equal(values.flatten(0, 1)[slots], v)
