@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ropekit import Rope
-from ropekit.backends.torch import formula
+from ropekit.backends.torch.tensors import run_formula
 from ropekit.core.call import Call, Sources
 from tests import oracle
 
@@ -19,7 +19,7 @@ def usual(positions):
 
 def portable(positions):
     unit = (torch.arange(2 * PAIRS) < PAIRS).float().expand(len(positions), -1)
-    return formula.run(Call((unit,), ROPE._plans.forward, "sd", 0, Sources(positions)))[0].chunk(2, -1)
+    return run_formula(Call((unit,), ROPE._plans.forward, "sd", 0, Sources(positions)))[0].chunk(2, -1)
 
 
 METHODS = {

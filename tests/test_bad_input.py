@@ -169,7 +169,7 @@ def test_wrong_uses_of_the_other_methods_are_refused(convert):
         ROPE.cos_sin(convert(ones(3)), dtype=convert(ones(1, dtype="int32")).dtype)
     with pytest.raises(TypeError, match="no array to rotate"):
         ROPE(layout="sd")
-    with pytest.raises(TypeError, match="NumPy arrays, PyTorch tensors or JAX arrays, got list"):
+    with pytest.raises(TypeError, match="PyTorch tensors, JAX arrays or MLX arrays, got list"):
         ROPE([[1.0] * 8], layout="sd")
 
 

@@ -174,7 +174,7 @@ def test_casts_autocast_and_the_meta_device_cannot_damage_a_rope(dtype, portable
 
 
 def test_the_portable_formula_uses_no_float64_and_no_matrix_product():
-    from ropekit.backends.torch import formula
+    from ropekit.backends.torch.tensors import run_formula
     from ropekit.core.call import Call, Sources
 
     seen = []
@@ -189,7 +189,7 @@ def test_the_portable_formula_uses_no_float64_and_no_matrix_product():
     x, fractions = torch.empty(2, 4, device="meta"), torch.tensor([0.1, 2**30 + 0.5], dtype=torch.float64)
     with Watch():
         for given in ({}, {"positions": fractions}, {"cu_seqlens": torch.tensor([0, 2])}):
-            formula.run(Call((x,), Rope(4)._plans.forward, "sd", 2**30, Sources(**given)))
+            run_formula(Call((x,), Rope(4)._plans.forward, "sd", 2**30, Sources(**given)))
     operations, dtypes = map(set, zip(*seen, strict=True))
     assert "sin" in operations
     assert not operations & {"mm", "bmm", "mv", "dot", "addmm"}

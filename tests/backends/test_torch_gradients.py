@@ -49,7 +49,7 @@ def test_a_shift_has_gradients():
 @pytest.mark.parametrize("shape", [(3, 2), (1, 3, 2), (2, 3, 2), (1, 3, 2, 2), (2, 3, 1, 2)])
 @pytest.mark.parametrize("piece", [10**6, 40], ids=["whole", "in pieces"])
 def test_gradients_reach_tables(pairing, shape, piece, monkeypatch):
-    monkeypatch.setattr("ropekit.backends.torch.gradients._PIECE", piece)
+    monkeypatch.setattr("ropekit.backends.torch.autograd._PIECE", piece)
     inputs = (
         randn(2, 2, 3, 6),
         randn(2, 2, 3, 6, grad=False),

@@ -19,7 +19,7 @@ from ..core.plan import Plan
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("numpy", "torch", "jax"):
+    if name not in ("numpy", "torch", "jax", "mlx"):
         raise AttributeError(name)
     return import_module(f"{__name__}.{name}")
 
@@ -39,7 +39,10 @@ def of(xs: Sequence[Array]) -> Any:
         return _package.numpy
     if hasattr(x, "aval"):
         return _package.jax
-    raise TypeError(f"arrays must be NumPy arrays, PyTorch tensors or JAX arrays, got {type(x).__name__}")
+    if hasattr(sys.modules.get("mlx.core"), "array") and isinstance(x, sys.modules["mlx.core"].array):
+        return _package.mlx
+    kind = f"{type(x).__module__}.{type(x).__qualname__}".removeprefix("builtins.")
+    raise TypeError(f"arrays must be NumPy arrays, PyTorch tensors, JAX arrays or MLX arrays, got {kind}")
 
 
 def _is_torch_compiling() -> bool:

@@ -13,7 +13,7 @@ from ..core.checks import Region, check_boundaries, check_call, check_last_slot,
 from ..core.layout import INTEGERS, Array, compute_dtype, dtype_name
 from ..kernels import READABLE, Kernel
 from ..kernels.spec import Spec
-from . import portable, stages
+from . import formula
 
 KernelClass: TypeAlias = Any
 """Builds a `Kernel` from a `Spec`."""
@@ -39,7 +39,7 @@ def can_compile() -> bool:
     return not numba.config.DISABLE_JIT
 
 
-class Memory(portable.Arrays):
+class Memory(formula.Arrays):
     """What `run_with_checks` needs of a framework, beyond the formula's needs."""
 
     def kernel_class(self, call: Call) -> KernelClass | None:
@@ -76,9 +76,9 @@ def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
     _check_contents(memory, call)
     kernel_class = memory.kernel_class(call)
     if kernel_class is None:
-        results = stages.run(memory, call, partial(portable.rotate, memory))
+        results = formula.run(memory, call)
     elif has_norm_and_tables_by_head(call) or not all(_is_packed(memory, array) for array in written(call)):
-        results = stages.run(memory, call, memory.launch)
+        results = formula.run(memory, call, memory.launch)
     else:
         results = memory.launch(converted(call, partial(_readable, memory)), kernel_class)
     if call.inplace or call.outs is not None:

@@ -12,17 +12,17 @@ from ..core.checks import check_boundaries, check_call, check_position
 from ..core.layout import Array
 from ..core.plan import parse
 from ..norm import RMSNorm
-from . import portable, stages
+from . import formula
 
 
-class _JaxArrays(portable.Arrays):
+class _JaxArrays(formula.Arrays):
     xp = jnp
 
     def computed_once(self, table: Array) -> Array:
         return jax.lax.optimization_barrier(table)
 
 
-class _HostArrays(portable.Arrays):
+class _HostArrays(formula.Arrays):
     xp = np
 
 
@@ -41,7 +41,7 @@ def run(call: Call) -> tuple[Array, ...]:
     for name in (*PLACES, "offset"):
         if isinstance(sources.get(name), np.ndarray):  # JAX would cut 64 bits to 32 on the way in
             with np.errstate(invalid="ignore"):
-                sources[name] = portable.split(_HostArrays(), sources[name])
+                sources[name] = formula.split(_HostArrays(), sources[name])
     norms = call.norms or ()
     options = tuple(norm and (norm.eps, norm.add_one, norm.across_heads) for norm in norms)
     weights = [norm and norm.weight for norm in norms]
@@ -88,4 +88,4 @@ def _run(
         o and RMSNorm(w, o[0], add_one=o[1], across_heads=o[2]) for o, w in zip(options, weights, strict=True)
     )
     call, arrays = Call(xs, parse(plan), layout, offset, Sources(**sources), norms=norms or None), _JaxArrays()
-    return stages.run(arrays, call, partial(portable.rotate, arrays))
+    return formula.run(arrays, call)

@@ -18,10 +18,10 @@ from torch import Tensor, is_grad_enabled
 
 from ...core.call import Call, converted, flatten, named_arrays, written
 from ...core.checks import writer_of
-from .. import stages
-from . import direct, formula, gradients, inlined, internals, onnx, operators
+from .. import formula
+from . import autograd, compiled, direct, internals, onnx, operators
 from .internals import is_watched
-from .tensors import PLAIN, as_tensor, check_tensors, has_memory
+from .tensors import PLAIN, TorchArrays, as_tensor, check_tensors, has_memory, run_formula
 
 
 def run(call: Call) -> tuple[Tensor, ...]:
@@ -39,7 +39,7 @@ def run(call: Call) -> tuple[Tensor, ...]:
     if not needs_grad:
         return direct.launch(call, tensors, form)
     if not written(call):
-        return gradients.run(call, tensors, form, run)
+        return autograd.run(call, tensors, form, run)
     _refuse_gradients(call)
     return run(converted(call, as_tensor))  # only positions asked for gradients, and they get none
 
@@ -55,16 +55,16 @@ def _run_recorded(call: Call) -> tuple[Tensor, ...]:
         return sharded.run(call, run)
 
     check_tensors(call)
-    arrays = formula.TorchArrays(call.xs[0].device)
+    arrays = TorchArrays(call.xs[0].device)
     if internals.is_transformed(tensors):
-        return formula.run(call)
+        return run_formula(call)
     if torch.onnx.is_in_onnx_export():
-        return stages.run(arrays, call, onnx.rotate)
+        return formula.run(arrays, call, onnx.rotate)
     if call.store is not None:
         return operators.rotate_and_cache(call)
     if internals.is_compiling_to_run():
-        return inlined.run(call)
-    return stages.run(arrays, call, operators.rotate)
+        return compiled.run(call)
+    return formula.run(arrays, call, operators.rotate)
 
 
 def _refuse_gradients(call: Call) -> None:

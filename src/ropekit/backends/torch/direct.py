@@ -15,8 +15,7 @@ from ...kernels import dlpack
 from ...kernels.spec import describe
 from .. import eager
 from ..eager import kernel_slot
-from . import formula
-from .tensors import check_kinds, has_memory
+from .tensors import TorchArrays, check_kinds, has_memory, run_formula
 
 _DESCRIBER = dlpack.describer_of(Tensor)  # 0 on older releases
 
@@ -72,7 +71,7 @@ def _run_with_checks(call: Call) -> tuple[Tensor, ...]:
         return call.outs or tuple([x if call.inplace else empty_like(x) for x in results_of(call)])
     if not all(has_memory(t) for t in tensors):
         check_call(call)
-        return formula.run(call)
+        return run_formula(call)
     for t in tensors:
         storage = t.untyped_storage()
         if memory.region(t).bounds()[1] > storage.data_ptr() + storage.nbytes():
@@ -104,7 +103,7 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-class _Memory(formula.TorchArrays, eager.Memory):
+class _Memory(TorchArrays, eager.Memory):
     def kernel_class(self, call: Call) -> eager.KernelClass | None:
         return kernel_for(call)
 

@@ -12,11 +12,10 @@ from torch import Tensor
 from ...core.call import Backward, Call, changed, flatten
 from ...core.layout import as_bshd, bsh, compute_dtype
 from ...norm import RMSNorm
-from .. import stages
+from .. import formula
 from . import direct
-from .formula import TorchArrays
 from .internals import is_watched
-from .tensors import PLAIN, has_memory
+from .tensors import PLAIN, TorchArrays, has_memory
 
 Gradients = list[tuple[Tensor, Tensor | None]]
 """For each input: its gradient, and that of its norm's weight."""
@@ -58,9 +57,9 @@ def _in_kernel(call: Call, inputs: tuple[Tensor | None, ...], norms: Sequence[RM
 
 def _in_operations(g: Tensor, x: Tensor, norm: RMSNorm, layout: str) -> tuple[Tensor, Tensor | None]:
     arrays = TorchArrays(x.device)
-    r = stages.inverse_rms(arrays, x, norm, layout)
-    n, weighted = x * r, stages.weighted(arrays, g, norm, layout)
-    of_x = r * (weighted - n * stages.norm_mean(weighted * n, norm, layout))
+    r = formula.inverse_rms(arrays, x, norm, layout)
+    n, weighted = x * r, formula.weighted(arrays, g, norm, layout)
+    of_x = r * (weighted - n * formula.norm_mean(weighted * n, norm, layout))
     if norm.weight is None:
         return of_x, None
     by_head = as_bshd(g * n, layout).sum((0, 1))

@@ -9,15 +9,14 @@ from torch import Tensor
 from ...core.call import Call
 from ...core.layout import as_bshd, bsh, in_layout
 from ...core.plan import Plan
-from .. import portable
+from .. import formula
 from . import internals
-from .formula import TorchArrays
-from .tensors import check_number
+from .tensors import TorchArrays, check_number
 
 
 class _OnnxArrays(TorchArrays):
     def cut(self, x: Tensor, sizes: list[int]) -> list[Tensor]:
-        return portable.Arrays.cut(self, x, sizes)  # slices, so that the empty ones can be dropped
+        return formula.Arrays.cut(self, x, sizes)  # slices, so that the empty ones can be dropped
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return (rising <= values[:, None]).sum(-1)  # ONNX has no sorted search
@@ -26,11 +25,11 @@ class _OnnxArrays(TorchArrays):
 def rotate(call: Call) -> list[Tensor]:
     check_number("offset", call.offset)
     plan, arrays = call.plan, _OnnxArrays(call.xs[0].device)
-    cos, sin, rotates = tables = portable.make_tables(arrays, call)
+    cos, sin, rotates = tables = formula.make_tables(arrays, call)
     fits = call.xs[0].dtype != torch.float64 and rotates is None and cos.shape[2] == 1
     if fits and len(plan.blocks(cos.shape[3])) == 1 and _target_opset() >= 23:
         return [_standard_operator(x, plan, call.layout, cos[:, :, 0], sin[:, :, 0]) for x in call.xs]
-    return [portable.apply_tables(arrays, x, plan, call.layout, tables) for x in call.xs]
+    return [formula.apply_tables(arrays, x, plan, call.layout, tables) for x in call.xs]
 
 
 def _target_opset() -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.call import Call, Sources, Store, converted, flatten
 from ...core.plan import CONSTANT_ROWS, constants, parse
 from ...norm import RMSNorm
-from . import direct, gradients
+from . import autograd, direct
 from .tensors import PLAIN
 
 SOURCES = "Tensor? positions, Tensor? coords, Tensor? by, Tensor? offset, Tensor? cu_seqlens, Tensor? cos, Tensor? sin"
@@ -94,11 +94,11 @@ def _run_with_cache(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    gradients.save(ctx, _as_call(*inputs), output)
+    autograd.save(ctx, _as_call(*inputs), output)
 
 
 def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    of_xs, of_tables, _ = gradients.backward(ctx, grads, rotate)
+    of_xs, of_tables, _ = autograd.backward(ctx, grads, rotate)
     return of_xs, None, None, None, *[None] * (len(Sources._fields) - len(of_tables)), *of_tables
 
 

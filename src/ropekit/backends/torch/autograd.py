@@ -9,10 +9,9 @@ from torch import Tensor
 from ...core.call import NO_SOURCES, Call, Sources, changed
 from ...core.layout import as_bshd, compute_dtype, source_layout
 from ...core.plan import Plan, transposed
-from .. import eager, portable, stages
+from .. import eager, formula
 from . import direct, norm_gradients
-from .formula import TorchArrays
-from .tensors import check_tensors
+from .tensors import TorchArrays, check_tensors
 
 Run: TypeAlias = Callable[[Call], Sequence[Tensor]]
 _PIECE = 2**19
@@ -26,7 +25,7 @@ def run(call: Call, tensors: tuple[Tensor, ...], form: tuple[Any, ...], run_agai
         any(t.requires_grad for t in tables) or eager.has_norm_and_tables_by_head(call) or not direct.kernel_for(call)
     ):
         check_tensors(call)
-        return stages.run(TorchArrays(call.xs[0].device), call, run_again)
+        return formula.run(TorchArrays(call.xs[0].device), call, run_again)
     results: tuple[Tensor, ...] = _Rotation.apply((call, tensors, form, run_again), *call.xs, *tables, *weights)
     return results
 
@@ -102,7 +101,7 @@ def _table_gradients(x: Tensor, grad: Tensor, table: Tensor, back: Plan, layout:
     batch, length, heads, pairs = as_bshd(table, source_layout("cos", table.ndim)).shape
     of_cos, of_sin = [], []
     for piece in _pieces(as_bshd(x, layout), as_bshd(grad, layout)):
-        (_, a, b, _), (_, grad_a, grad_b, _) = (portable.cut_head(arrays, t.to(dtype), back, pairs) for t in piece)
+        (_, a, b, _), (_, grad_a, grad_b, _) = (formula.cut_head(arrays, t.to(dtype), back, pairs) for t in piece)
         shape = batch, a.shape[1], heads, pairs
         of_cos.append(torch.addcmul(grad_a * a, grad_b, b).sum_to_size(shape))
         of_sin.append(torch.addcmul(grad_b * a, grad_a, b, value=-1).sum_to_size(shape))

@@ -5,7 +5,6 @@ formula's Python out of the guards that run before every compiled call. Exported
 """
 
 import zlib
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,9 @@ from torch import Tensor
 
 from ...core.call import Call, Sources, changed
 from ...core.plan import parse
-from .. import portable, stages
+from .. import formula
 from . import internals, operators
-from .formula import TorchArrays
-from .tensors import check_number
+from .tensors import TorchArrays, check_number
 
 # PyTorch's disk cache knows an operator by its arguments, so one of them must change when the code behind it does.
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
@@ -54,11 +52,11 @@ def _expand(xs: list[Tensor], plan: str, layout: str, offset: Any, *rest: Any) -
     )
     arrays = _InductorArrays(xs[0].device)
     if not _is_worth_inlining(call):
-        return list(stages.run(arrays, call, operators.rotate))
+        return list(formula.run(arrays, call, operators.rotate))
     # In the order of memory, which the results must keep.
     order = [axis for axis in xs[0].dim_order() if axis != len(layout) - 1] + [len(layout) - 1]
     call = changed(call, xs=tuple(x.permute(order) for x in xs), layout="".join(layout[axis] for axis in order))
-    ys = stages.run(arrays, call, partial(portable.rotate, arrays))
+    ys = formula.run(arrays, call)
     return [_like(x, y.permute([order.index(axis) for axis in range(len(order))])) for x, y in zip(xs, ys, strict=True)]
 
 
