@@ -7,11 +7,10 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "src/ropekit"
 LEVELS = [
-    {"core", "axes", "scaling", "norm", "kv_cache"},
+    {"core", "axes", "scaling", "norm", "kv_cache", "distances"},
     {"configs"},
     {"kernels"},
     {"backends"},
-    {"distances"},
     {"rope"},
     {"patching"},
     {"tables", "flat", "positions", "weights", "hf", "diffusers", "diagnosis", "torch_ops", "vllm"},

@@ -6,7 +6,7 @@ from numbers import Real
 from .core.layout import FLOAT8_MAX, FLOATS, Array, dtype_name
 
 _LAYOUTS = ("pshd", "phsd", "shd")
-_LEAST_SCALE, _MOST_SCALE = 2.0**-126, 2.0**127  # the kernels divide in float32
+LEAST_SCALE, MOST_SCALE = 2.0**-126, 2.0**127  # the kernels divide in float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +59,16 @@ def check_pools(keys: Array, values: Array, layout: str) -> None:
         )
 
 
+def check_scale(name: str, scale: float) -> None:
+    if not LEAST_SCALE <= scale <= MOST_SCALE:
+        raise ValueError(f"{name} must be positive and within the range of float32, got {scale}")
+
+
 def _checked_scale(name: str, scale: Array, pool: Array) -> Array:
     is_number = isinstance(scale, Real) and not isinstance(scale, bool)
     if is_number:
         scale = float(scale)
-        if not _LEAST_SCALE <= scale <= _MOST_SCALE:
-            raise ValueError(f"{name} must be positive and within the range of float32, got {scale}")
+        check_scale(name, scale)
     elif not hasattr(scale, "shape") or dtype_name(scale) not in FLOATS:
         raise TypeError(f"{name} must be a number or a 0-d array of floats, got {scale!r}")
     elif scale.ndim:

@@ -92,11 +92,14 @@ class Rope(RopeFields):
         Args:
             source: A dict, a `config.json` or `params.json`, a model's or pipeline's folder, a GGUF file, a Hub id,
                 a transformers config or a diffusers model.
-            layer: An index from 0, needed where layers differ. A layer without RoPE gives the identity.
-            part: `"text"` or `"vision"`. None: the text layers if the model has them, otherwise the model itself.
+            layer: An index from 0, needed where layers differ. A layer without RoPE gives the identity. Layers for
+                multi-token prediction follow the last one.
+            part: `"text"`, `"vision"`, or the `"indexer"` of sparse attention. None: the text layers if the model has
+                them, otherwise the model itself.
             revision: A branch, tag or commit of a Hub id.
             subfolder: A folder inside a Hub repository or a local folder, such as `"transformer"`.
-            overrides: Arguments of `Rope` that replace what the config says, such as `base=` for `rope_theta`.
+            overrides: Arguments of `Rope` that replace what the config says, such as `base=` for `rope_theta`. A
+                scaling applies on top of a family's own frequencies.
 
         >>> Rope.from_config({"model_type": "llama", "head_dim": 128, "rope_theta": 500000})
         Rope(head_dim=128, base=500000.0)
@@ -208,7 +211,7 @@ class Rope(RopeFields):
 
         Args:
             slots: Integers `(s,)` or `(b, s)`, each `page * page_size + index`. A token with a negative slot is
-                skipped. A slot past the end is an error on the CPU, and is skipped on a device.
+                skipped. A slot past the end is an error; on a GPU, a device-side assertion.
             norm: Two entries, for `q` and `k`.
             inplace: Writes into `q`. `k` and `v` are never changed.
 
@@ -367,7 +370,7 @@ class Rope(RopeFields):
         return self.head_dim, self.base, self._width, self.rotary_start, self.pairing, self.scaling, self.axes
 
     def _axes_key(self) -> tuple[object, ...]:
-        return (type(self.axes), self.axes.pairs) if self.axes else ()
+        return (type(self.axes), self.axes.pairs, self.axes._coordinates()) if self.axes else ()
 
     def _check_fields(self) -> None:
         if self.head_dim > MAX_HEAD_DIM:

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 from ..core.call import Call, changed, converted, written
-from ..core.checks import Region, check_boundaries, check_call, check_last_slot, check_overlap, check_position
+from ..core.checks import Region, check_call, check_overlap, check_position, check_values
 from ..core.layout import INTEGERS, Array, compute_dtype, dtype_name
 from ..kernels import READABLE, Kernel
 from ..kernels.spec import Spec
@@ -73,7 +73,7 @@ def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
     check_position("offset", call.offset)
     check_call(call)
     check_overlap(call, memory.region)
-    _check_contents(memory, call)
+    check_values(call, memory.is_on_host)
     kernel_class = memory.kernel_class(call)
     if kernel_class is None:
         results = formula.run(memory, call)
@@ -89,14 +89,6 @@ def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
 def has_norm_and_tables_by_head(call: Call) -> bool:
     """The kernels do not fuse these two."""
     return call.norms is not None and call.sources.cos is not None and call.sources.cos.ndim == 4
-
-
-def _check_contents(memory: Memory, call: Call) -> None:
-    boundaries, store = call.sources.cu_seqlens, call.store
-    if boundaries is not None and memory.is_on_host(boundaries):
-        check_boundaries(boundaries.tolist(), call.xs[0].shape[call.layout.index("s")])
-    if store is not None and memory.is_on_host(store.slots) and 0 not in store.slots.shape:
-        check_last_slot(max(store.slots.reshape(-1).tolist()), store)
 
 
 def _is_packed(memory: Memory, array: Array) -> bool:

@@ -124,8 +124,9 @@ def make_tables(arrays: Arrays, call: Call) -> Tables:
     halves = arrays.xp.round(2 * exact)
     angle = (rows[TAU] * (exact - halves / 2 + small))[:, :, None]
     sign = 1 - 2 * abs(halves - 2 * arrays.xp.round(halves / 2))
+    # Positions far past the limit give NaN, for compiled code, which cannot refuse them.
     # A division, because XLA on CPU would repeat any cheaper last step, with the sine before it, for every head.
-    divisor = (sign * rows[INVERSE_MAGNITUDE])[:, :, None]
+    divisor = arrays.xp.where(abs(digits[3]) > 256, math.nan, sign * rows[INVERSE_MAGNITUDE])[:, :, None]
     cos, sin = arrays.xp.cos(angle) / divisor, arrays.xp.sin(angle) / divisor
     return Tables(arrays.computed_once(cos), arrays.computed_once(sin), rotates)
 
@@ -172,7 +173,9 @@ def split(arrays: Arrays, places: Any) -> Split:
         high, rest = arrays.xp.floor(whole / 65536), (places - whole) * 256
         finer = (rest - rest.round()) * 256
         fraction = [rest.round(), finer.round(), finer - finer.round()]
-    return Split(arrays.cast(high, "int32"), arrays.cast(whole - high * 65536, "int32"), tuple(fraction))
+    low = arrays.cast(whole - high * 65536, "int32")
+    high = arrays.xp.where(abs(high) > 2**28, 2**28, high)  # or the cast could wrap it back within the limit
+    return Split(arrays.cast(high, "int32"), low, tuple(fraction))
 
 
 def _quotient(x: Array, divisor: int) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.call import Call, converted, flatten, results_of, written
+from ..core.call import Call, as_numbers, converted, flatten, results_of, written
 from ..core.checks import Region, check_position, writer_of
 from ..core.layout import Array
 from ..core.plan import POSITION_LIMIT
@@ -37,7 +37,7 @@ def _as_array(name: str, array: Any) -> Array:
         raise TypeError(f"arrays must be of one kind, got a NumPy array and a {type(array).__name__}")
     if name == "by" and isinstance(array, int | float | np.integer | np.floating):
         check_position(name, array)
-    return np.asarray(array)
+    return array if isinstance(array, np.ndarray) else as_numbers(name, array)
 
 
 class _Memory(eager.Memory):

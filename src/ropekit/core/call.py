@@ -4,6 +4,9 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..norm import RMSNorm
 from .layout import Array
 from .plan import Plan
@@ -169,6 +172,16 @@ def split_offset(offset: Any) -> tuple[Any, Array | None]:
     return 0, offset
 
 
+def as_numbers(name: str, value: Any) -> NDArray[Any]:
+    """A list, a number or a NumPy array as an array in the machine's byte order. Python's floats stay float64."""
+    array = np.asarray(value)
+    if array.size == 0 and isinstance(value, (list, tuple, range)):  # NumPy takes an empty list for floats
+        return array.astype(np.int64)
+    if array.dtype.kind in "OSUb":
+        raise TypeError(f"{name} must hold numbers, got {array.dtype.name}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
 def per_input(name: str, value: Any, count: int) -> tuple[Any, ...]:
     """The public `out` or `norm` as a tuple."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
@@ -193,8 +206,9 @@ def as_norms(norm: Any, count: int) -> tuple[RMSNorm | None, ...] | None:
         if entry is not None:
             if not isinstance(entry, RMSNorm):
                 raise TypeError(
-                    f"norm must hold ropekit.RMSNorm values or None, got {type(entry)}; "
-                    "for a module, pass ropekit.RMSNorm(module.weight, eps)"
+                    f"norm must hold ropekit.RMSNorm values or None, got {type(entry)}. Only an RMS norm can be fused: "
+                    "for one, pass ropekit.RMSNorm(weight, eps), with add_one=True if it multiplies by 1 + weight. "
+                    "Apply any other norm, such as LayerNorm, yourself before the call"
                 )
             used = True
     return norms if used else None

@@ -10,16 +10,19 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..kv_cache import check_pools
+from ..kv_cache import check_pools, check_scale
 from ..norm import RMSNorm
 from .call import PLACES, Call, Store, converted, named_arrays, present, written
 from .layout import FLOAT8_MAX, FLOATS, INTEGERS, Array, bsh, check_layout, dtype_name, source_layout
 from .plan import POSITION_LIMIT, Angles
 
+_SUMMAND_LIMIT = 2**40  # the formula keeps 65,536ths of positions and offsets in 32 bits
+
 
 def check_position(name: str, value: Any) -> None:
-    """For an `offset` or a `by` that is a plain number."""
+    """For one number."""
     if not -POSITION_LIMIT < value < POSITION_LIMIT:
         raise ValueError(f"{name} must lie within ±(2**31 - 1), where results are exact; got {value}")
 
@@ -35,10 +38,41 @@ def check_boundaries(boundaries: list[int], length: int) -> None:
         raise ValueError(f"cu_seqlens must end within the {length} tokens along s, got {boundaries[-1]}")
 
 
-def check_last_slot(slot: int, store: Store) -> None:
+def check_values(call: Call, is_on_host: Callable[[Array], bool]) -> None:
+    """What the arrays hold, for those that can be read without waiting for a device. `check_call` comes first."""
+    sources = {name: array for name, array in present(call.sources).items() if is_on_host(array)}
+    if "cu_seqlens" in sources:
+        check_boundaries(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
+    _check_range({name: _numbers(sources[name], name) for name in (*PLACES, "offset") if name in sources})
+    if (store := call.store) is None:
+        return
     pages, page_size, _ = bsh(store.layout, store.keys.shape, 1)
-    if slot >= pages * page_size:
-        raise ValueError(f"slots must be below the cache's {pages * page_size} slots, or negative; got {slot}")
+    if is_on_host(store.slots) and (last := _numbers(store.slots, "slots").max(initial=-1)) >= pages * page_size:
+        raise ValueError(f"slots must be below the cache's {pages * page_size} slots, or negative; got {last:.0f}")
+    for name, scale in (("key_scale", store.key_scale), ("value_scale", store.value_scale)):
+        if not isinstance(scale, float) and is_on_host(scale):
+            check_scale(name, float(scale))
+
+
+def _numbers(array: Array, name: str) -> NDArray[np.float64]:
+    """As `(b, s, coordinates)`."""
+    axes = "b" * array.ndim if name == "offset" else source_layout(name, array.ndim)
+    sizes = bsh(axes, array.shape, 1)
+    return np.array(array.tolist(), np.float64).reshape(sizes)
+
+
+def _check_range(arrays: dict[str, NDArray[np.float64]]) -> None:
+    """Positions may lie somewhat past the limit if an array of offsets brings them back. NaN passes, and gives NaN."""
+    can_cancel = len(arrays) == 2 and all(_largest(values) < _SUMMAND_LIMIT for values in arrays.values())
+    if can_cancel and _largest(np.add(*arrays.values())) < POSITION_LIMIT:
+        return
+    for name, values in arrays.items():
+        if _largest(values) >= POSITION_LIMIT:
+            check_position(name, values.flat[np.nanargmax(abs(values))])
+
+
+def _largest(values: NDArray[np.float64]) -> float:
+    return float(np.nanmax(abs(values), initial=0))
 
 
 def check_call(call: Call) -> None:
@@ -61,6 +95,12 @@ def check_call(call: Call) -> None:
             _check_weight(norm, bsh(call.layout, rotated[i].shape, 1)[2], rotated[i].shape[-1])
     if call.store is not None:
         _check_store(call, call.store)
+    for i, x in enumerate(call.backward.inputs if call.backward else ()):
+        if x is not None and tuple(x.shape) != tuple(call.xs[i].shape):
+            raise ValueError(
+                f"the input that a norm saved had the shape {tuple(call.xs[i].shape)}, but has {tuple(x.shape)} in the "
+                "backward pass: its data was replaced in between"
+            )
 
 
 def check_coordinates(angles: Angles, shape: tuple[int, ...]) -> None:

@@ -70,7 +70,7 @@ def _index(x: Array, index: list[Any]) -> Array:
 
 def dtype_name(x: Array) -> str:
     dtype = x.dtype
-    return str(dtype.name) if hasattr(dtype, "name") else str(dtype).removeprefix("torch.")
+    return str(dtype.name) if hasattr(dtype, "name") else str(dtype).split(".")[-1]
 
 
 def compute_dtype(x: Array) -> str:

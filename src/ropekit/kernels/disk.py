@@ -1,16 +1,16 @@
 """Numba's disk cache, made safe for several specialisations of one function and against damaged files."""
 
-import zlib
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
 
+from ..core import fingerprint
+
 # Numba notices a change only in the compiled function's own file, not in the code that it calls.
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+_SOURCES = fingerprint("kernels")
 
 
 def callback(function: Any, name: str, signature: Any) -> Any:

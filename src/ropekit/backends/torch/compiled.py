@@ -4,13 +4,12 @@ The compiler's front end sees the operator `ropekit::inlined`, and its back end 
 formula's Python out of the guards that run before every compiled call. Exported programs never hold this operator.
 """
 
-import zlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core import fingerprint
 from ...core.call import Call, Sources, changed
 from ...core.plan import parse
 from .. import formula
@@ -18,7 +17,7 @@ from . import internals, operators
 from .tensors import TorchArrays, check_number
 
 # PyTorch's disk cache knows an operator by its arguments, so one of them must change when the code behind it does.
-_REVISION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+_REVISION = fingerprint("backends")
 
 _KERNEL_BYTES = 2**22
 """From this size the CPU kernel is faster than Inductor's code, by as much as fusing with a norm would gain."""
