@@ -13,7 +13,7 @@ from transformers.models.roformer import modeling_roformer
 from ropekit import ConfigError, Rope
 from ropekit.axes import Sections
 from ropekit.configs import describe
-from ropekit.configs.families import FAMILIES, TEXT_MODELS
+from ropekit.configs.tables.text import FAMILIES, TEXT_MODELS
 from tests.configs import peer, sweep
 from tests.configs.test_remote_code import READ
 

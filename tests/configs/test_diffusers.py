@@ -9,7 +9,7 @@ import pytest
 from ropekit import ConfigError, Rope
 from ropekit.axes import Axial
 from ropekit.configs import describe
-from ropekit.configs.diffusion import DIFFUSION
+from ropekit.configs.tables.vision import DIFFUSION
 from tests.configs.small_diffusers import model_class, small_transformer
 from tests.configs.test_remote_code import FOLDER, published
 from tests.configs.vision_peer import TOLERANCE, error

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from ropekit.configs.diffusion import DIFFUSION
-from ropekit.configs.families import FAMILIES
-from ropekit.configs.family import Family
-from ropekit.configs.towers import TOWERS
-from ropekit.configs.vision_family import VisionFamily
+from ropekit.configs.family import TextFamily, VisionFamily
+from ropekit.configs.tables.text import FAMILIES
+from ropekit.configs.tables.vision import DIFFUSION, TOWERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 HEADING = "## Text models\n"
@@ -14,7 +12,7 @@ HEADING = "## Text models\n"
 _AXES = {"sections": "`Sections`", "interleaved": "`Interleaved`", "alternate": "`Interleaved`", "text": "text only"}
 
 
-def text_cells(family: Family) -> tuple[str, ...]:
+def text_cells(family: TextFamily) -> tuple[str, ...]:
     defaults, kinds = family.defaults, family.by_kind.values()
     bases = dict.fromkeys([*(kind.base for kind in kinds), defaults["rope_theta"]])
     fraction = defaults.get("partial_rotary_factor") or family.parameters.get("partial_rotary_factor")
@@ -26,7 +24,7 @@ def text_cells(family: Family) -> tuple[str, ...]:
         "negative angles": family.reverse,
         _AXES.get(family.axes): family.axes,
         "layers may differ": family.by_kind
-        or family.rotates is not Family.rotates
+        or family.rotates is not TextFamily.rotates
         or "no_rope_layer_interval" in defaults,
         f"scaling in `{family.scaling_key and family.scaling_key.key}`": family.scaling_key,
         "checks " + ", ".join(dict.fromkeys(f"`{guard.key}`" for guard in family.guards)): family.guards,
@@ -41,12 +39,12 @@ def vision_cells(family: VisionFamily) -> tuple[str, ...]:
     return family.pairing, base, ", ".join(order), scale
 
 
-def section(heading: str, columns: tuple[str, ...], table: dict[str, Family], cells) -> str:
+def section(heading: str, columns: tuple[str, ...], table: dict[str, TextFamily], cells) -> str:
     """Families with the same facts share a line, and refused ones get a table of their own."""
     read: dict[tuple[str, ...], list[str]] = {}
     refused: dict[tuple[str, ...], list[str]] = {}
     for name, family in sorted(table.items()):
-        variants = {f"`{name}` ({variant.condition})": variant.family for variant in family.variants}
+        variants = {f"`{name}` ({variant.condition})": variant.family for variant in getattr(family, "variants", ())}
         for label, row in {f"`{name}`": family, **variants}.items():
             lines, facts = (refused, (row.refusal,)) if row.refusal else (read, cells(row))
             lines.setdefault(facts, []).append(label)

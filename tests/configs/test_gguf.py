@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ropekit import ConfigError, Rope
 from ropekit.axes import Interleaved, Sections
 from ropekit.configs.gguf import read
-from ropekit.configs.gguf_architectures import ARCHITECTURES, WITHOUT_ROPE
+from ropekit.configs.tables.gguf import ARCHITECTURES, WITHOUT_ROPE
 from ropekit.scaling import Linear, Proportional
 from ropekit.weights import convert
 from tests.configs.gguf_files import write

@@ -9,7 +9,7 @@ import pytest
 from ropekit import ConfigError, Rope
 from ropekit.axes import Axial
 from ropekit.configs import describe
-from ropekit.configs.towers import TOWERS
+from ropekit.configs.tables.vision import TOWERS
 from tests.configs import peer, sweep
 from tests.configs.samples import config
 from tests.configs.small_towers import rotary_towers, small_config, small_tower

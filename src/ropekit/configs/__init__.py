@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ..core.plan import MAX_HEAD_DIM, check_pairing
 from ..core.scalars import integer
-from . import reader, sources, vision
+from . import sources, text, vision
 from .description import ConfigError, Description, RopeFields
 from .keys import Keys
 
@@ -68,7 +68,7 @@ def _read(config: Keys | Path, part: str | None, overrides: Mapping[str, Any]) -
         return gguf.read(config, overrides)
     model = vision.find(config) if part == "vision" else vision.itself(config)
     if model is None:
-        return reader.read(config, overrides)
+        return text.read(config, overrides)
     if part == "text":
         raise ConfigError(f"{config.origin}: {model.name} has no text layers. Leave part= out, or pass part='vision'")
     return vision.read(model, overrides)

@@ -1,14 +1,26 @@
-"""The fields of a row in the table of families: what a model's code knows and its config does not say."""
+"""The fields of a row in the tables of families: what a model's code knows and its config does not say."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from ..axes import Axes, Axial
 from ..scaling import Scaling
-from .keys import Keys, Value
-from .patterns import KindRule, RopeRule, flagged
+from .description import Coordinates
+from .keys import BASE, SECTIONS, Keys, Value
 
 F = TypeVar("F", bound="Family")
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+INDEXED = "indexed_attention"
+LINEAR = "linear_attention"
+
+KindRule = Callable[[Keys, int], Sequence[str] | None]
+"""The kinds of `count` layers, or None if the config lacks the rule's key."""
+RopeRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
+"""Whether each layer has RoPE, from the layers' kinds."""
+
 
 NAMES: Mapping[str, tuple[str, ...]] = {
     "hidden_size": ("hidden_size", "n_embd", "n_embed"),
@@ -19,6 +31,15 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction"),
 }
 """For each setting, the keys that may state it in any family."""
+
+
+def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
+    """`no_rope_layers`, where 1 means RoPE. If it is empty, the last of each `no_rope_layer_interval` has none."""
+    count = len(kinds)
+    if (flags := config.get("no_rope_layers")) and flags.items():
+        return [item.flag() for item in flags.items(count)[:count]]
+    step = interval.integer() if (interval := config.get("no_rope_layer_interval")) else count + 1
+    return [(i + 1) % step != 0 for i in range(count)]
 
 
 class Guard(NamedTuple):
@@ -50,11 +71,11 @@ class Variant(NamedTuple):
     condition: str
     """`applies` in words, for the docs."""
     applies: Callable[[Keys], bool]
-    family: "Family"
+    family: "TextFamily"
 
 
 @dataclass(frozen=True)
-class Kind:
+class LayerKind:
     """How the layers of one kind, such as `sliding_attention`, differ from the rest of their family."""
 
     base: float | None = None
@@ -72,12 +93,14 @@ class Kind:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parameters: Mapping[str, Any] | None = field(default_factory=dict)
     """Their `rope_parameters` if the config has none for them. None: they then have no RoPE."""
-    family: "Family | None" = None
+    family: "TextFamily | None" = None
     """Another row, by which these layers are read. They then have RoPE, whatever their kind."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
+    """The fields that the rows of text models and of vision models share."""
+
     pairing: str = "half"
     defaults: Mapping[str, Any] = field(default_factory=lambda: {"rope_theta": 10000.0})
     """Values for missing keys."""
@@ -85,40 +108,11 @@ class Family:
     """Default `hidden_size`, `num_attention_heads` and `max_position_embeddings`, which a nested config may omit."""
     names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a setting, the keys that state it, in place of those in `NAMES`."""
-    parameters: Mapping[str, Any] = field(default_factory=dict)
-    """`rope_parameters` for a config that has neither them nor `rope_scaling`."""
-    types: Mapping[str, str] = field(default_factory=dict)
-    """What the family means by a `rope_type`."""
-    scaling_key: ScalingKey | None = None
-    base_ratio_key: str | None = None
-    """A key that multiplies the base."""
     other_keys: tuple[str, ...] = ()
     """Further keys that look like RoPE settings, and that the row's rules read or that change nothing."""
-    latent: bool = False
-    """Multi-head latent attention (MLA): `head_dim` is the slice of `qk_rope_head_dim` features, all rotated."""
-    softmax: bool = False
-    """YaRN's `mscale_all_dim` changes the softmax scale."""
-    trailing: bool = False
-    """The head's last features are rotated, not its first."""
-    reverse: bool = False
-    """Pairs rotate by the negative angle."""
-    axes: str | None = None
-    """M-RoPE: `sections` or `interleaved` by `mrope_section`; `alternate` between two axes; `text`: read for text."""
     kinds: tuple[KindRule, ...] = ()
     """The layers' kinds if `layer_types` is missing. The first rule with an answer holds."""
-    rotates: RopeRule = flagged
-    by_kind: Mapping[str, Kind] = field(default_factory=dict)
-    keyed: bool = False
-    """Only `rope_parameters` by layer type can change the defaults: a setting for all layers has no known meaning."""
-    lists: Mapping[str, str] = field(default_factory=dict)
-    """For a setting, a key that may list its value for each layer."""
-    attentions: int = 1
-    """How many attention layers each counted layer holds."""
-    mlp_blocks: bool = False
-    """`layer_types` may list each layer's MLP as an entry of its own."""
     guards: tuple[Guard, ...] = ()
-    variants: tuple[Variant, ...] = ()
-    """The first that applies replaces this row."""
     refusal: str | None = None
     """Why no config of this family can be read."""
 
@@ -129,15 +123,48 @@ class Family:
     def but(self: F, **fields: Any) -> F:
         return replace(self, **fields)
 
-    def variant_for(self, config: Keys) -> "Family":
-        return next((variant.family for variant in self.variants if variant.applies(config)), self)
-
     def view(self, config: Keys) -> Keys:
         """`config` with this family's names and defaults."""
         # transformers 4 left default values out of nested configs. At the top, missing sizes mean a broken file.
         keys = ("hidden_size", "num_attention_heads", "max_position_embeddings")
         sizes = dict(zip(keys, self.sizes, strict=False)) if self.sizes and config.path else {}
         return replace(config, names={**NAMES, **self.names}, defaults={**sizes, **self.defaults})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFamily(Family):
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    """`rope_parameters` for a config that has neither them nor `rope_scaling`."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """What the family means by a `rope_type`."""
+    scaling_key: ScalingKey | None = None
+    base_ratio_key: str | None = None
+    """A key that multiplies the base."""
+    latent: bool = False
+    """Multi-head latent attention (MLA): `head_dim` is the slice of `qk_rope_head_dim` features, all rotated."""
+    softmax: bool = False
+    """YaRN's `mscale_all_dim` changes the softmax scale."""
+    trailing: bool = False
+    """The head's last features are rotated, not its first."""
+    reverse: bool = False
+    """Pairs rotate by the negative angle."""
+    axes: str | None = None
+    """M-RoPE: `sections` or `interleaved` by `mrope_section`; `alternate` between two axes; `text`: read for text."""
+    rotates: RopeRule = flagged
+    by_kind: Mapping[str, LayerKind] = field(default_factory=dict)
+    keyed: bool = False
+    """Only `rope_parameters` by layer type can change the defaults: a setting for all layers has no known meaning."""
+    lists: Mapping[str, str] = field(default_factory=dict)
+    """For a setting, a key that may list its value for each layer."""
+    attentions: int = 1
+    """How many attention layers each counted layer holds."""
+    mlp_blocks: bool = False
+    """`layer_types` may list each layer's MLP as an entry of its own."""
+    variants: tuple[Variant, ...] = ()
+    """The first that applies replaces this row."""
+
+    def variant_for(self, config: Keys) -> "TextFamily":
+        return next((variant.family for variant in self.variants if variant.applies(config)), self)
 
     def known_keys(self) -> set[str]:
         """The keys that the reader understands in this family's configs."""
@@ -156,9 +183,9 @@ class Family:
         return {key for key in keys if key}
 
 
-def rows(*groups: tuple[str, F]) -> dict[str, F]:
-    """A table from groups of names, separated by spaces, that share a row."""
-    return {name: family for names, family in groups for name in names.split()}
+def by_name(rows: Mapping[str, F]) -> dict[str, F]:
+    """A table with one name in each key, from one whose keys list, separated by spaces, the names that share a row."""
+    return {name: family for names, family in rows.items() for name in names.split()}
 
 
 _READ_EVERYWHERE = {
@@ -168,3 +195,41 @@ _READ_EVERYWHERE = {
         *("no_rope_layers", "no_rope_layer_interval", "max_position_embeddings", "original_max_position_embeddings"),
     )
 }
+
+
+Pairs = tuple[int, ...]
+Split = Callable[[Keys, int], Pairs]
+"""How many pairs each axis rotates, from the config and `head_dim`."""
+AxisScaling = Callable[[Keys, float, Pairs], Scaling | None]
+"""How the frequencies differ from the usual ones, from the config, the base and the pairs of each axis."""
+
+
+def equal_shares(config: Keys, head_dim: int) -> Pairs:
+    """Half of the head for each of two axes."""
+    return (whole_pairs(config, head_dim, 4),) * 2
+
+
+def whole_pairs(config: Keys, head_dim: int, divisor: int) -> int:
+    if head_dim % divisor:
+        raise Value(config.origin, config.spell("head_dim"), head_dim).error(
+            f", but this family's axes need a multiple of {divisor}"
+        )
+    return head_dim // divisor
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionFamily(Family):
+    """The row of a vision tower or of a diffusers model."""
+
+    coordinates: Coordinates | None = None
+    split: Split = equal_shares
+    layout: type[Axes] | None = Axial
+    """None for a model that counts its tokens in one sequence, as text models do."""
+    axis_scaling: AxisScaling | None = None
+    fixed_base: bool = False
+    """The base is a constant in the model's code, which no key changes."""
+
+    def known_keys(self) -> set[str]:
+        base = () if self.fixed_base else (*self.names.get(BASE, (BASE,)), *SECTIONS)
+        named = (key for keys in self.names.values() for key in keys)
+        return {*base, *named, *self.other_keys, *(guard.key for guard in self.guards)}

@@ -4,12 +4,26 @@ import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
 from .description import ConfigError
 
 MAX_KEYS = 10_000
+
+BASE = "rope_theta"
+FRACTION = "partial_rotary_factor"
+TRAINED_LENGTH = "original_max_position_embeddings"
+MAX_LENGTH = "max_position_embeddings"
+
+SECTIONS = ("rope_parameters", "rope_scaling")
+"""The objects that hold a scaling: transformers 5 writes the first, and earlier releases the second."""
+TYPE_KEYS = ("rope_type", "type")
+_AT_THE_TOP = (BASE, FRACTION, TRAINED_LENGTH, MAX_LENGTH)
+BESIDE_SCALING = (BASE, FRACTION, "mrope_section", "mrope_interleaved", "interleaved")
+# `llama_4_scaling_beta` scales queries outside RoPE, and `finetuned` matters only to the dynamic form of YaRN.
+_WITHOUT_EFFECT = (*TYPE_KEYS, TRAINED_LENGTH, MAX_LENGTH, "llama_4_scaling_beta", "finetuned")
 
 
 @dataclass(frozen=True)
@@ -127,3 +141,46 @@ class Keys:
             return None
         value = Value(self.origin, self.path + outer, raw)
         return value.keys().at(inner) if dot else value
+
+
+@dataclass
+class Parameters:
+    """Looks a name up in the stated sections, then at the config's top, then among the family's defaults."""
+
+    config: Keys
+    own: Keys
+    """The layer's entries in the config's lists, which win over all else."""
+    sections: list[Keys]
+    """The parts of `rope_parameters` and `rope_scaling` that apply to the layer, the one that wins first."""
+    assumed: Keys
+    """The family's own parameters, for a config with no section."""
+    type: str
+    type_value: Value | None
+    read: set[str] = field(default_factory=set)
+
+    def inner(self, name: str) -> Value | None:
+        self.read.add(name)
+        return next((value for section in (self.own, *self.sections) if (value := section.get(name))), None)
+
+    def stated(self, name: str) -> Value | None:
+        return self.inner(name) or (self.config.stated(name) if name in _AT_THE_TOP else None)
+
+    def get(self, name: str) -> Value | None:
+        return self.stated(name) or self.assumed.get(name) or self.config.default(name)
+
+    def need(self, name: str) -> Value:
+        if value := self.get(name):
+            return value
+        home = self.sections[0] if self.sections and name != MAX_LENGTH else self.config
+        raise home.missing(name, f"The scaling {self.type!r} needs it: add it to the config, or pass scaling=")
+
+    def check_all_read(self) -> None:
+        known = {*self.read, *BESIDE_SCALING, *_WITHOUT_EFFECT}
+        for section in self.sections:
+            for key, value in section.entries():
+                if key not in known and not (key == "factor" and value.raw == 1):
+                    what = f"rope_type {self.type!r}" if self.type_value else "RoPE without a rope_type"
+                    meant = "".join(f" If you meant {name}, correct it." for name in get_close_matches(key, known, 1))
+                    raise value.error(
+                        f", but {what} has no such parameter.{meant} Otherwise remove it, or pass scaling="
+                    )

@@ -1,19 +1,122 @@
-"""From a `rope_type` and its parameters to a `Scaling`: one small reader for each type."""
+"""Gathers one layer's RoPE parameters from the keys of transformers 5 and the older ones, and makes their `Scaling`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from ..scaling import NTK, DynamicNTK, Linear, Llama3, LongRope, Proportional, Scaling, Yarn
+from ..scaling import NTK, DynamicNTK, Linear, Llama3, LongRope, Proportional, Scaling, SteppedNTK, Yarn
 from .description import ConfigError
-from .family import Family
-from .keys import Value
-from .parameters import FRACTION, MAX_LENGTH, TRAINED_LENGTH, Parameters
+from .family import LayerKind, TextFamily
+from .keys import (
+    BASE,
+    BESIDE_SCALING,
+    FRACTION,
+    MAX_LENGTH,
+    SECTIONS,
+    TRAINED_LENGTH,
+    TYPE_KEYS,
+    Keys,
+    Parameters,
+    Value,
+)
 
+OLDER_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 GTE_NTK = "GTE's ntk"
 """The `rope_type` that GTE's row gives to its `ntk`. No config can name it, since names are read in lower case."""
 
 
-def read_scaling(parameters: Parameters, family: Family, pairs: int) -> Scaling | None:
+def gather(
+    config: Keys, family: TextFamily, name: str, kind: LayerKind, scaled: bool, own: Mapping[str, float]
+) -> Parameters | None:
+    """The parameters of a layer whose kind is `name`, or None if it has no RoPE."""
+    label = kind.label or name
+    sections: list[Keys] = []
+    keyed = False
+    added = _added_scaling(config, family)
+    for key in SECTIONS:
+        if not (value := config.stated(key)) or not (section := value.keys()).raw:
+            continue
+        if not _is_keyed(section, label):
+            if family.keyed and (added or not keyed):
+                raise _not_keyed(value)
+            section = section if kind.scaled else _unscaled(section)
+            sections.append(_without(section, BASE) if kind.base_key else section)
+        elif not keyed:
+            if section.is_null(label):
+                return None
+            if label not in section.raw:
+                raise section.missing(label, "Add it to the config, or null if those layers have no RoPE")
+            keyed = True
+            sections += [section.need(label).keys(), _shared(section)]
+            _check_kinds_are_known(config, family, value)
+    if not keyed:
+        if family.keyed and (flat := config.stated(BASE)):
+            raise _not_keyed(flat)
+        if kind.parameters is None:
+            return None
+    assumed = Keys(config.origin, {} if sections else kind.parameters or family.parameters, "the family's default ")
+    if not scaled:
+        sections = [_unscaled(section) for section in sections]
+    types = [_type(section, family) for section in (*sections, assumed)]
+    named = [found for found in types if found]
+    if added:
+        named.sort(key=lambda found: found[0] == "default")
+    rope_type, type_value = named[0] if named else ("default", None)
+    # An older section fills the newer one's gaps, unless it describes another scaling.
+    sections = [
+        _unscaled(section) if found and found[0] != rope_type else section
+        for section, found in zip(sections, types, strict=False)
+    ]
+    return Parameters(config, Keys(config.origin, own, config.path), sections, assumed, rope_type, type_value)
+
+
+def _added_scaling(config: Keys, family: TextFamily) -> bool:
+    """Whether `rope_scaling` names a scaling that `rope_parameters` do not, as when it is pasted from a model card."""
+    newer, older = map(config.stated, SECTIONS)
+    if not newer or not older or not (pasted := _type(older.keys(), family)):
+        return False
+    by_layer_type = (value.keys() for _, value in newer.keys().entries() if isinstance(value.raw, Mapping))
+    types = (_type(section, family) for section in (newer.keys(), *by_layer_type))
+    return pasted[0] not in ("default", *(found[0] for found in types if found))
+
+
+def _is_keyed(section: Keys, label: str) -> bool:
+    return label in section.raw or any(str(key).endswith("_attention") for key in section.raw)
+
+
+def _shared(section: Keys) -> Keys:
+    """What stands beside the entries for the layer types. It fills their gaps."""
+    return replace(section, raw={key: raw for key, raw in section.raw.items() if not isinstance(raw, Mapping)})
+
+
+def _unscaled(section: Keys) -> Keys:
+    return replace(section, raw={key: section.raw[key] for key in BESIDE_SCALING if key in section.raw})
+
+
+def _without(section: Keys, name: str) -> Keys:
+    return replace(section, raw={key: raw for key, raw in section.raw.items() if key != name})
+
+
+def _not_keyed(value: Value) -> ConfigError:
+    return value.error(", but this family's layers differ. State rope_parameters for each layer type instead")
+
+
+def _check_kinds_are_known(config: Keys, family: TextFamily, value: Value) -> None:
+    entries = [raw for raw in value.raw.values() if raw is None or isinstance(raw, Mapping)]
+    if not family.kinds and not config.get("layer_types") and any(raw != entries[0] for raw in entries):
+        raise config.missing("layer_types", f"Add it to the config, since {value.key} differ by layer type")
+
+
+def _type(section: Keys, family: TextFamily) -> tuple[str, Value] | None:
+    meanings = {**OLDER_TYPES, **family.types}
+    found = [(meanings.get(value.name(), value.name()), value) for key in TYPE_KEYS if (value := section.get(key))]
+    # transformers 4 wrote `"type": "default"` back into configs, where it stays when someone adds a rope_type.
+    if len(found) == 2 and found[1][0] not in (found[0][0], "default"):
+        raise found[0][1].error(f", but {found[1][1]}. They name one setting: correct or remove one of them")
+    return found[0] if found else None
+
+
+def read_scaling(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling | None:
     scaling = None
     if (value := parameters.type_value) and parameters.type != "default":
         if parameters.type not in _READERS:
@@ -47,17 +150,17 @@ def _checked(cause: Value, read: Callable[[], Scaling | None]) -> Scaling | None
         raise cause.error(f", and its {error}") from None
 
 
-def _gte_ntk(parameters: Parameters, family: Family, pairs: int) -> Scaling | None:
+def _gte_ntk(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling | None:
     """GTE multiplies the base by `factor`, and divides every frequency by `factor ** (2 / rotary_dim)`."""
     factor = base_multiplier(parameters)
     return Linear(factor ** (1 / pairs)) if factor > 1 else None
 
 
-def _linear(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _linear(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     return Linear(parameters.need("factor").number())
 
 
-def _dynamic(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _dynamic(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     if (alpha := parameters.get("alpha")) and alpha.number(zero=True):
         # Hunyuan: a fixed NTK scaling, beside keys that its code never reads.
         parameters.read.update(("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"))
@@ -67,7 +170,7 @@ def _dynamic(parameters: Parameters, family: Family, pairs: int) -> Scaling:
     return DynamicNTK(factor, length.integer())
 
 
-def _yarn(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _yarn(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     length = _trained_length(parameters)
     # Only a factor that is null, not one that is missing, stands for the ratio of the lengths.
     if not parameters.get("factor") and any(section.is_null("factor") for section in parameters.sections):
@@ -97,7 +200,7 @@ def _yarn(parameters: Parameters, family: Family, pairs: int) -> Scaling:
     )
 
 
-def _longrope(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _longrope(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     short, long = (
         tuple(item.number() for item in parameters.need(key).items(pairs, pairs))
         for key in ("short_factor", "long_factor")
@@ -118,7 +221,7 @@ def _longrope(parameters: Parameters, family: Family, pairs: int) -> Scaling:
     return LongRope(short, long, length, factor=factor, **magnitudes)
 
 
-def _llama3(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _llama3(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     parameters.need(TRAINED_LENGTH)
     return Llama3(
         parameters.need("factor").number(),
@@ -128,7 +231,7 @@ def _llama3(parameters: Parameters, family: Family, pairs: int) -> Scaling:
     )
 
 
-def _proportional(parameters: Parameters, family: Family, pairs: int) -> Scaling:
+def _proportional(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling:
     fraction = parameters.get(FRACTION)
     return Proportional(read_fraction(fraction) if fraction else 1.0, factor=_number(parameters, "factor", 1.0))
 
@@ -155,7 +258,7 @@ def _number(parameters: Parameters, name: str, default: float, *, zero: bool = F
     return value.number(zero=zero) if (value := parameters.get(name)) else default
 
 
-_READERS: dict[str, Callable[[Parameters, Family, int], Scaling | None]] = {
+_READERS: dict[str, Callable[[Parameters, TextFamily, int], Scaling | None]] = {
     "linear": _linear,
     "dynamic": _dynamic,
     "yarn": _yarn,
@@ -164,3 +267,52 @@ _READERS: dict[str, Callable[[Parameters, Family, int], Scaling | None]] = {
     "proportional": _proportional,
     GTE_NTK: _gte_ntk,
 }
+
+
+# Scalings that a family states in a key of its own, not in `rope_scaling`.
+
+
+def qwen_scaling(switch: Value, config: Keys) -> Scaling | None:
+    return SteppedNTK(config.need("seq_length").integer()) if switch.flag() else None
+
+
+def nomic_scaling(factor: Value, config: Keys) -> Scaling | None:
+    if not factor.number(zero=True):
+        return None
+    return DynamicNTK(factor.number(), config.need("max_trained_positions").integer())
+
+
+def phi3_small_scaling(position_scale: Value, config: Keys) -> Scaling | None:
+    return None if position_scale.number() == 1 else Linear(1 / position_scale.number())
+
+
+def meta_scaling(switch: Value, config: Keys) -> None:
+    if switch.flag():
+        raise switch.error(
+            ", but the factor differs between models. Pass the rope_scaling of the model's config.json: "
+            "scaling=Llama3(8, 8192) for Llama 3.1 and 3.3, scaling=Llama3(32, 8192) for Llama 3.2 1B and 3B, "
+            "scaling=Llama3(16, 8192, high_freq_factor=1) for Llama 4 Scout"
+        )
+
+
+def mistral_scaling(block: Value, config: Keys) -> Scaling:
+    """The `yarn` block of a `params.json`. `apply_scale` says whether YaRN's attention factor is used."""
+    names = ("factor", "original_max_position_embeddings", "beta", "alpha", "apply_scale")
+    keys = Keys(
+        config.origin, block.keys().raw, f"{block.key}.", defaults={"beta": 32, "alpha": 1, "apply_scale": True}
+    )
+    for key, value in keys.entries():
+        if key not in names:
+            raise value.error(f", but {block.key} has only {', '.join(names)}. Correct or remove it, or pass scaling=")
+    factor, length, beta, alpha, apply_scale = map(keys.need, names)
+    magnitude = Yarn(factor.number(), length.integer()).attention_factor if apply_scale.flag() else 1.0
+    # In latent attention the factor multiplies the whole score, as in DeepSeek V3, and not the rotated slice alone.
+    latent = config.get("qk_rope_head_dim")
+    return Yarn(
+        factor.number(),
+        length.integer(),
+        beta_fast=beta.number(),
+        beta_slow=alpha.number(),
+        attention_factor=1.0 if latent else magnitude,
+        softmax_factor=magnitude**2 if latent else 1.0,
+    )

@@ -11,8 +11,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from .description import RopeFields
-from .keys import Keys, Value
-from .parameters import BASE, FRACTION, OLDER_TYPES, SECTIONS, TYPE_KEYS
+from .keys import BASE, FRACTION, SECTIONS, TYPE_KEYS, Keys, Value
+from .scalings import OLDER_TYPES
 
 _LOOKS_LIKE_ROPE = re.compile(r"(?<!p)(?<!eu)rope|rotary|xpos|(?<![a-z])(ntk|yarn|theta)|^(use_)?alibi$|^nope")
 _HARMLESS = re.compile(

@@ -5,20 +5,18 @@ from typing import NamedTuple
 
 from ..core.scalars import positive
 from ..scaling import Scaling
-from . import layers, stray_keys
+from . import stray_keys, text
 from .description import ConfigError, Description, RopeFields
-from .diffusion import DIFFUSION
-from .families import PARAMS_JSON
-from .family import Kind
-from .identify import MAX_DEPTH, model_type_of
-from .keys import Keys
-from .parameters import BASE, FRACTION, Parameters, gather
-from .reader import Overrides, read_base, read_head_dim
-from .scalings import read_scaling
-from .towers import MISTRAL_ENCODER, TOWER_OF, TOWERS
-from .vision_family import Pairs, VisionFamily
+from .family import LayerKind, Pairs, TextFamily, VisionFamily
+from .keys import BASE, FRACTION, Keys, Parameters
+from .scalings import gather, read_scaling
+from .tables.text import PARAMS_JSON
+from .tables.vision import DIFFUSION, MISTRAL_ENCODER, TOWER_OF, TOWERS
+from .text import MAX_DEPTH, Overrides, model_type_of, read_base, read_head_dim
 
 _KIND = "attention"
+_PLAIN = TextFamily(types={"axial": "default"})
+"""A vision model states its base and scaling as a text model without oddities does."""
 _VISION_KEYS = (
     *("vision_config", "vision_encoder", "thinker_config", "vlm_config", "detector_config", "video_config"),
     *("backbone_config", "encoder_config"),
@@ -88,14 +86,14 @@ def read(model: VisionModel, overrides: Overrides) -> Description:
     stray_keys.check(config, family.known_keys(), [layer], overrides)
     # A diffusion transformer has several stacks of blocks, which no one key counts.
     stated = config.stated("num_hidden_layers") if key == "model_type" else None
-    kinds = layers.kinds_of(config, family) if family.kinds else None
-    kinds = kinds or [_KIND] * (stated.integer(most=layers.MAX_LAYERS) if stated else 1)
-    if any(layers.own_keys(config, layers.MAX_LAYERS)):
+    kinds = text.kinds_of(config, _PLAIN.but(kinds=family.kinds)) if family.kinds else None
+    kinds = kinds or [_KIND] * (stated.integer(most=text.MAX_LAYERS) if stated else 1)
+    if any(text.own_keys(config, text.MAX_LAYERS)):
         raise config.need("per_layer_config").error(", but a vision model's RoPE is not read layer by layer")
     return Description(
         config.origin,
         name,
-        tuple(RopeFields(layer.head_dim, rotary_dim=0) if kind in layers.WITHOUT_ROPE else layer for kind in kinds),
+        tuple(RopeFields(layer.head_dim, rotary_dim=0) if kind in text.WITHOUT_ROPE else layer for kind in kinds),
         tuple(kinds),
         counted=bool(stated or family.kinds),
         part="vision",
@@ -114,13 +112,13 @@ def _tower(row: str, config: Keys) -> VisionModel:
 
 def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> RopeFields:
     head_dim = overrides.get("head_dim") or read_head_dim(config, overrides)
-    parameters = gather(config, family.but(types={"axial": "default"}), _KIND, Kind(), True, {})
+    parameters = gather(config, _PLAIN, _KIND, LayerKind(), True, {})
     if parameters is None:
         raise ConfigError(f"{config.origin}: its rope_parameters are null, so the model has no RoPE")
     if "base" in overrides:
         base = positive("base", overrides["base"])
     else:
-        base = family.defaults[BASE] if family.fixed_base else read_base(parameters, family)
+        base = family.defaults[BASE] if family.fixed_base else read_base(parameters, _PLAIN)
     fraction = parameters.inner(FRACTION)
     if fraction and fraction.raw != 1 and FRACTION not in family.other_keys and "rotary_dim" not in overrides:
         raise fraction.error(", but this family's code ignores it. Remove it, or pass rotary_dim= and axes=")
@@ -147,7 +145,7 @@ def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> RopeFiel
 def _scaling(parameters: Parameters, family: VisionFamily, base: float, pairs: Pairs) -> Scaling | None:
     if family.layout and parameters.type_value and parameters.type != "default":
         raise parameters.type_value.error(", but this family's code has no such scaling. Remove it")
-    stated = read_scaling(parameters, family, sum(pairs))
+    stated = read_scaling(parameters, _PLAIN, sum(pairs))
     try:
         return family.axis_scaling(parameters.config, base, pairs) if family.axis_scaling else stated
     except ConfigError:

@@ -6,7 +6,7 @@ file in `src/models/`, and its converter in `conversion/`. Read all three before
 
 from dataclasses import dataclass, replace
 
-from ..axes import Axes, Interleaved, Sections
+from ...axes import Axes, Interleaved, Sections
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,9 @@
-"""Rules that a family's row names: which kind each layer is, and which layers have RoPE."""
+"""Rules that the rows of text families name: which kind each layer is, and which layers have RoPE."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from .keys import Keys
-
-FULL = "full_attention"
-SLIDING = "sliding_attention"
-INDEXED = "indexed_attention"
-LINEAR = "linear_attention"
-
-KindRule = Callable[[Keys, int], Sequence[str] | None]
-"""The kinds of `count` layers, or None if the config lacks the rule's key."""
-RopeRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
-"""Whether each layer has RoPE, from the layers' kinds."""
+from ..family import FULL, LINEAR, SLIDING, KindRule, RopeRule
+from ..keys import Keys
 
 
 def every(
@@ -29,12 +20,6 @@ def every(
 
 def every_from_last(period: int) -> KindRule:
     return lambda config, count: [SLIDING if (count - 1 - i) % period else FULL for i in range(count)]
-
-
-def whole_groups(config: Keys, count: int) -> list[str]:
-    """Ling 2.5: full attention ends each group of `layer_group_size` layers, and fills an incomplete last group."""
-    size = config.need("layer_group_size").integer()
-    return [FULL if (i + 1) % size == 0 or i >= count - count % size else LINEAR for i in range(count)]
 
 
 def cycle(*kinds: str) -> KindRule:
@@ -76,6 +61,12 @@ def required(key: str) -> KindRule:
         raise config.missing(key, "Add it to the config: it says which layers have which RoPE")
 
     return rule
+
+
+def whole_groups(config: Keys, count: int) -> list[str]:
+    """Ling 2.5: full attention ends each group of `layer_group_size` layers, and fills an incomplete last group."""
+    size = config.need("layer_group_size").integer()
+    return [FULL if (i + 1) % size == 0 or i >= count - count % size else LINEAR for i in range(count)]
 
 
 def lettered(config: Keys, count: int) -> list[str] | None:
@@ -132,15 +123,6 @@ def windowed_or_dense(config: Keys, kinds: Sequence[str]) -> list[bool]:
     dense = [mlp == "dense" for mlp in mlps] if mlps else [i < leading for i in range(count)]
     forced = config.need("prefix_dense_sliding_window_pattern").integer() == 1
     return [rotates or (forced and dense[i]) for i, rotates in enumerate(windowed_only(config, kinds))]
-
-
-def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
-    """`no_rope_layers`, where 1 means RoPE. If it is empty, the last of each `no_rope_layer_interval` has none."""
-    count = len(kinds)
-    if (flags := config.get("no_rope_layers")) and flags.items():
-        return [item.flag() for item in flags.items(count)[:count]]
-    step = interval.integer() if (interval := config.get("no_rope_layer_interval")) else count + 1
-    return [(i + 1) % step != 0 for i in range(count)]
 
 
 def nonzero_base(fallback: KindRule) -> RopeRule:

@@ -1,0 +1,1 @@
+"""What each family's code knows and its files do not say, as one row of data for each."""
