@@ -16,10 +16,10 @@ from ..patching.probing import on_cpu, random
 from ..rope import Rope
 from . import classes, match_norms, match_rotations, match_tables, match_towers, methods
 from .errors import PatchError
+from .find import TextModel, check_no_weights
 from .match_norms import TOKENS, Example
 from .rotations import Function
 from .tables import Tables
-from .text_model import TextModel, check_no_weights
 from .towers import Tower
 
 Modules = Mapping[str, nn.Module]

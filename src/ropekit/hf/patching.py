@@ -9,7 +9,7 @@ from ..configs.description import ConfigError
 from ..patching.origin import is_from
 from ..patching.report import PatchError, Report
 from . import classes, parts, towers
-from .text_model import TextModel, is_rotary, pretrained, with_configs
+from .find import TextModel, is_rotary, pretrained, with_configs
 
 __all__ = ["Report", "patch", "unpatch"]  # pickles of release 0.1 name `Report` in this module
 

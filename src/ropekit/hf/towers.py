@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .text_model import is_rotary, with_configs
+from .find import is_rotary, with_configs
 
 
 class Tower(NamedTuple):
