@@ -28,13 +28,24 @@ class Request:
     """How many of its tokens are in the cache."""
 
 
+def queries(rope, layer, x, positions, cache, slots):
+    """A layer up to its attention. It returns q, and leaves k and v in the cache."""
+    attention, normed = layer.self_attn, layer.input_layernorm(x)
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    q, k, v = (project(normed).unflatten(1, (-1, rope.head_dim)) for project in projections)
+    norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+    norm = tuple(RMSNorm(module.weight, module.variance_epsilon) for module in norms) or None
+    return rope.rotate_and_cache(q, k, v, layout="shd", positions=positions, norm=norm, cache=cache, slots=slots)
+
+
 class Engine:
-    def __init__(self, model, pages=64, page_size=16, batch=4):
+    def __init__(self, model, pages=64, page_size=16, batch=4, compiled=False):
         config = model.config
         if config.model_type not in ("llama", "qwen3") or getattr(config, "sliding_window", None):
             raise ValueError(f"this engine runs Llama and Qwen3 models with full attention, got {config.model_type}")
         self.model, self.page_size, self.batch, self.rope = model, page_size, batch, Rope.from_config(config)
         self.free = list(range(pages))
+        self._queries = torch.compile(queries, fullgraph=True) if compiled else queries  # one graph serves every layer
         shape = config.num_hidden_layers, 2, pages, page_size, config.num_key_value_heads, self.rope.head_dim
         self.caches = [KVCache(*pools, layout="pshd") for pools in torch.zeros(shape, dtype=model.dtype)]
         ends = model.generation_config.eos_token_id
@@ -68,14 +79,7 @@ class Engine:
         decoder = self.model.model
         x = decoder.embed_tokens(torch.tensor([request.tokens[i] for request, i in new]))
         for layer, cache in zip(decoder.layers, self.caches, strict=True):
-            attention, normed = layer.self_attn, layer.input_layernorm(x)
-            projections = attention.q_proj, attention.k_proj, attention.v_proj
-            q, k, v = (project(normed).view(len(new), -1, self.rope.head_dim) for project in projections)
-            norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
-            norm = tuple(RMSNorm(module.weight, module.variance_epsilon) for module in norms) or None
-            q = self.rope.rotate_and_cache(
-                q, k, v, layout="shd", positions=positions, norm=norm, cache=cache, slots=slots
-            )
+            attention, q = layer.self_attn, self._queries(self.rope, layer, x, positions, cache, slots)
             heads = [
                 self._attend(part, cache, r, attention.scaling)
                 for part, r in zip(q.split(counts), running, strict=True)
@@ -98,11 +102,13 @@ def main():
     parser.add_argument("prompts", nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     parser.add_argument("--new-tokens", type=int, default=24)
+    parser.add_argument("--compile", action="store_true", help="run the first half of each layer under torch.compile")
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     try:
-        results = Engine(model).generate(tokenizer(arguments.prompts).input_ids, arguments.new_tokens)
+        engine = Engine(model, compiled=arguments.compile)
+        results = engine.generate(tokenizer(arguments.prompts).input_ids, arguments.new_tokens)
     except ValueError as error:
         parser.error(str(error))
     for tokens in results:

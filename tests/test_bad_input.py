@@ -1,6 +1,7 @@
 """Each wrong call is a clear error, and leaves its input untouched."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -134,6 +135,28 @@ def test_wrong_tables_are_refused(convert, cos, sin, options, error, message):
     with pytest.raises(error, match=message):
         rotate(x, cos=convert(cos), sin=convert(sin), layout="bhsd", inplace=True, **options)
     assert (x == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(2**31, "i8"), (-(2**53), "i8"), (2**64 - 1, "u8"), (2**31, "u4"), (3e9, "f4"), (np.inf, "f8")]
+)
+def test_arrays_past_the_limit_are_refused_by_every_call_of_a_form(convert, value, dtype):
+    x = convert(ones(3, 8))
+    for name, shape in (("positions", (3,)), ("coords", (3, 2)), ("by", (3,)), ("offset", ())):
+        if name != "offset" or dtype[0] != "f":
+            call = partial(ROPE.shift if name == "by" else ROPE, layout="sd", inplace=True)
+            array = np.zeros(shape, dtype)
+            call(convert(ones(3, 8)), **{name: convert(array)})
+            array.flat[-1] = value
+            with pytest.raises(ValueError, match=f"{name} must lie within"):
+                call(x, **{name: convert(array)})
+    assert (x == 1).all()
+
+
+def test_where_positions_cannot_be_read_those_far_past_the_limit_give_nan():
+    positions = torch.tensor([[1], [2**33], [2**48 + 1], [-(2**53)]])
+    out = torch.vmap(lambda ids: ROPE(torch.ones(1, 8), layout="sd", positions=ids))(positions)
+    assert out.isnan().flatten(1).all(1).tolist() == [False, True, True, True]
 
 
 def test_wrong_uses_of_the_other_methods_are_refused(convert):

@@ -1,8 +1,10 @@
 import ast
 from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 
+from ropekit import core
 from tests.processes import ROOT
 
 PACKAGE = ROOT / "src/ropekit"
@@ -31,3 +33,11 @@ def test_imports_run_one_way(part):
                 for other in module.split(".")[1:2] or [alias.name for alias in node.names]:
                     assert other == part or LEVEL[other] < max(LEVEL[part], 1), f"{path.name} imports {other}"
                     assert part not in ("core", "kernels", "backends") or other not in ("configs", "scaling", "axes")
+
+
+@pytest.mark.parametrize("folder", ["kernels", "backends"])
+@pytest.mark.parametrize("baked_in", ["core/plan.py", "core/layout.py", "kv_cache.py"])
+def test_compiled_code_is_made_again_when_a_file_below_it_changes(folder, baked_in, monkeypatch):
+    before, read = core.fingerprint(folder), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(baked_in))
+    assert core.fingerprint(folder) != before

@@ -146,3 +146,23 @@ def test_pytorchs_guards_hold_for_the_cache():
     values.untyped_storage().resize_(8)
     with pytest.raises(ValueError, match="freed or shrunk"):
         Rope(8).rotate_and_cache(x, x, x, **call)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, np.nan, np.inf])
+@pytest.mark.parametrize("name", ["key_scale", "value_scale"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_scale_that_turns_bad_in_an_array_is_refused(scale, name, dtype):
+    x, array, pools = torch.ones(1, 1, 4), torch.tensor(0.5, dtype=dtype), torch.zeros(2, 3, 1, 4, dtype=FLOAT8[0])
+    cache = KVCache(*pools, layout="shd", **{name: array})
+    Rope(4).rotate_and_cache(x, x, x, layout="shd", cache=cache, slots=[0])
+    array.fill_(scale)
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        Rope(4).rotate_and_cache(x, x, x, layout="shd", cache=cache, slots=[1])
+    assert not pools[:, 1].float().any()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, tensor])
+def test_empty_lists_serve_a_call_without_tokens(convert):
+    x, cache = convert(np.ones((0, 1, 4), "f4")), KVCache(*convert(np.zeros((2, 3, 1, 4), "f4")), layout="shd")
+    assert Rope(4).rotate_and_cache(x, x, x, layout="shd", cache=cache, slots=[], positions=[]).shape == (0, 1, 4)
+    assert Rope(4)(x, layout="shd", cu_seqlens=[0], offset=[]).shape == (0, 1, 4)

@@ -130,6 +130,7 @@ def test_a_nan_weight_stays_a_nan_in_bfloat16():
     [
         (lambda w: RMSNorm(w(8), 1e-6), ValueError, "an entry for each of the 2 arrays"),
         (lambda w: (torch.nn.RMSNorm(8), None), TypeError, "torch.nn.*pass ropekit.RMSNorm"),
+        (lambda w: (torch.nn.LayerNorm(8), None), TypeError, "such as LayerNorm, yourself before the call"),
         (lambda w: (RMSNorm(w(4), 1e-6), None), ValueError, r"shape \(8,\) or \(2, 8\), got \(4,\)"),
         (lambda w: (RMSNorm(w(16), 1e-6), None), ValueError, "needs across_heads=True"),
         (lambda w: (None, RMSNorm(w(2, 8), 1e-6)), ValueError, r"\(8,\) or \(1, 8\)"),

@@ -176,17 +176,19 @@ class Rope(RopeFields):
         (1, 2, 5, 4)
         """
         plans = self._plans or self._need_length()
-        sources = NO_SOURCES
-        if type(offset) is not int or positions is not None or coords is not None or cu_seqlens is not None:
-            offset, sources = _sources(positions, coords, offset, cu_seqlens)
+        plan = plans.inverse if inverse else plans.forward
+        is_plain = coords is None and cu_seqlens is None and out is None and norm is None and type(offset) is int
+        if is_plain and xs and hasattr(xs[0], "is_cuda"):
+            results = backends.torch.run_plain(xs, plan, layout, offset, positions, inplace)
+            return results[0] if len(xs) == 1 else results
+        offset, sources = _sources(positions, coords, offset, cu_seqlens)
         if out is not None:
             out = as_outs(out, len(xs), inplace)
         if norm is not None:
             norm = as_norms(norm, len(xs))
             if norm is not None and inverse:
                 raise ValueError("norm and inverse=True cannot be used together: a norm cannot be undone")
-        call = Call(xs, plans.inverse if inverse else plans.forward, layout, offset, sources, inplace, out, norm)
-        results = backends.of(xs).run(call)
+        results = backends.of(xs).run(Call(xs, plan, layout, offset, sources, inplace, out, norm))
         return results[0] if len(xs) == 1 else results
 
     def rotate_and_cache(
@@ -414,6 +416,8 @@ class Rope(RopeFields):
 
 def _sources(positions: Array, coords: Array, offset: Any, cu_seqlens: Array) -> tuple[Any, Sources]:
     """The offset if it is a number, and the arrays."""
+    if type(offset) is int and positions is None and coords is None and cu_seqlens is None:
+        return offset, NO_SOURCES
     offset, offsets = (offset, None) if type(offset) is int else split_offset(offset)
     return offset, Sources(positions, coords, None, offsets, cu_seqlens)
 

@@ -56,10 +56,11 @@ def test_a_rope_may_be_a_static_argument_with_traced_fractions():
         assert_near(fn(rope, X, ids), truth)
 
 
-def test_the_gradient_is_the_rotation_turned_backward_and_positions_get_none():
+def test_the_gradient_is_the_rotation_turned_backward_and_positions_get_one_too():
     of_x, of_ids = jax.grad(lambda x, ids: ROPE(x, layout="bshd", positions=ids).sum(), (0, 1))(X, jnp.arange(8.0))
     assert_near(of_x, oracle.rotated(np.ones_like(X), -np.arange(8)[:, None]))
-    assert not of_ids.any()
+    a, b = np.split(oracle.rotated(X, np.arange(8)[:, None]), 2, -1)  # a pair (a, b) moves along (-b, a)
+    assert_near(of_ids, ((a - b) * Rope(8).frequencies()).sum((0, 2, 3)), 1e-4)
 
 
 def test_gradients_reach_tables():
@@ -118,6 +119,8 @@ def test_bad_input_is_refused():
         ROPE(x, layout="sd", cu_seqlens=jnp.array([0, 4]))
     with pytest.raises(ValueError, match="offset must lie within"):
         ROPE(x, layout="sd", offset=2**31)
+    with pytest.raises(ValueError, match="positions must lie within"):
+        ROPE(x, layout="sd", positions=np.array([0, 1, 2**53]))
     with pytest.raises(TypeError, match="positions must be integers, float32 or float64"):
         ROPE(x, layout="sd", positions=jnp.ones(3, jnp.bfloat16))
     with pytest.raises(TypeError, match="of one kind"):

@@ -1,3 +1,6 @@
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -88,15 +91,67 @@ def test_gradients_may_arrive_with_any_strides(grad):
     assert_near(x.grad, oracle.rotated(grad.resolve_neg(), [[-1], [-2], [-3]]))
 
 
-def test_only_positions_are_saved_and_they_get_no_gradient():
-    q, k, positions, saved = randn(3, 8), randn(3, 8, grad=False), randn(3), []
+def test_only_positions_are_saved():
+    q, k, positions, saved = randn(3, 8), randn(3, 8, grad=False), randn(3, grad=False), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         out = ROPE(q, k, layout="sd", positions=positions)
-    out[0].sum().backward()
     assert saved == [(3,)]
-    assert positions.grad is None
     assert not out[1].requires_grad
-    assert not ROPE(k, layout="sd", positions=positions).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x, p: ROPE(x, layout="sd", positions=p, offset=2**20), (3,)),
+        (lambda x, p: ROPE(x, layout="sd", coords=p, norm=RMSNorm(None, 0.1)), (3, 2)),
+        (lambda x, p: ROPE.shift(x, p, layout="sd", axis=1), (3,)),
+        (lambda x, p: ROPE.shift(x, p, layout="sd"), ()),
+        (lambda x, p: ROPE.convert(x, replace(ROPE, base=3.0), layout="sd", positions=p), (3,)),
+        (lambda x, p: x[:, :2] * sum(ROPE.cos_sin(p, dtype=x.dtype)), (3,)),
+    ],
+    ids=["positions", "coords", "by", "one by", "convert", "cos_sin"],
+)
+def test_gradients_reach_positions_in_every_argument(fn, shape):
+    places = (randn(3, 2, grad=False).flatten()[: math.prod(shape)].reshape(shape) * 100).requires_grad_()
+    assert gradcheck(fn, (randn(3, 8), places), check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(fn, (randn(3, 8), places), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")], ids=["eager", "compiled"]
+)
+def test_the_gradient_of_whole_float32_positions_is_the_derivative_of_the_rotation(wrap):
+    rope = Rope(2)
+    x, positions = torch.tensor([[1.0, 0.0]] * 3), torch.tensor([0.0, 5.0, 2.0**20], requires_grad=True)
+    wrap(lambda p: rope(x, layout="sd", positions=p))(positions)[:, 1].sum().backward()  # the sines
+    assert_near(positions.grad, oracle.rotated(x, [0, 5, 2**20])[:, 0], 1e-6)
+    with pytest.raises(ValueError, match="need gradients"):
+        Rope(2)(x, layout="sd", positions=positions, inplace=True)
+
+
+def test_a_program_exported_with_fixed_positions_refuses_to_give_them_no_gradient():
+    class Layer(torch.nn.Module):
+        def forward(self, x, positions):
+            return ROPE(x, layout="sd", positions=positions)
+
+    program = torch.export.export(Layer(), (randn(3, 8, grad=False), randn(3, grad=False))).module()
+    with pytest.raises(ValueError, match="export it with positions that require a gradient"):
+        program(randn(3, 8), randn(3))
+
+
+def test_a_norm_checks_the_input_that_it_saved():
+    def gradient(change):
+        x = (randn(3, 8, grad=False).bfloat16().float()).requires_grad_()
+        saved = x * 1
+        out = Rope(8)(saved, layout="sd", norm=RMSNorm(None, 0.1))
+        saved.data = change(saved.data)
+        return torch.autograd.grad(out, x, torch.ones(3, 8))[0]
+
+    expected = gradient(lambda t: t)
+    for change in (torch.Tensor.bfloat16, torch.Tensor.double, lambda t: t.T.contiguous().T):
+        assert torch.equal(gradient(change), expected)
+    with pytest.raises(ValueError, match="its data was replaced"):
+        gradient(lambda t: t[:1].clone())
 
 
 def test_a_call_and_positions_from_inference_mode_do_not_spoil_training():

@@ -15,7 +15,7 @@ import torch
 from llvmlite import binding
 
 from ropekit import Rope, rotate
-from ropekit.kernels import cpu
+from ropekit.kernels.cpu import launch, llvm, loop, threads, tile
 from ropekit.kernels.cpu.head import Head, Norm
 from tests import oracle
 from tests.cache_cases import CACHE_CASES
@@ -55,10 +55,10 @@ def test_any_split_of_the_tokens_among_threads_keeps_the_promise():
 @pytest.fixture
 def streaming(monkeypatch):
     """Makes every call a large one. Returns the heads that have been asked for since."""
-    monkeypatch.setattr(cpu, "_STREAM_BYTES", 0)
-    monkeypatch.setattr(cpu.threads, "BYTES_PER_THREAD", 1)
-    heads, tile = [], cpu._tile
-    monkeypatch.setattr(cpu, "_tile", lambda head: heads.append(head) or tile(head))
+    monkeypatch.setattr(launch, "_STREAM_BYTES", 0)
+    monkeypatch.setattr(threads, "BYTES_PER_THREAD", 1)
+    heads, compiled = [], launch._tile
+    monkeypatch.setattr(launch, "_tile", lambda head: heads.append(head) or compiled(head))
     return heads
 
 
@@ -257,17 +257,17 @@ def halves(dtype, pairs, **options):
 
 @pytest.mark.parametrize(
     ("part", "argument", "on_avx2"),  # one for each 8 pairs; a second is a multiply-subtract
-    [(cpu.loop, 4, 16)]
-    + [(cpu.tile, halves(dtype, 64, streams=True), 8) for dtype in ("float32", "float16", "bfloat16")]
-    + [(cpu.tile, halves(dtype, 36), 4) for dtype in ("float32", "float16", "bfloat16")]
-    + [(cpu.tile, halves("bfloat16", pairs, adjacent=True), pairs // 8) for pairs in (40, 48, 96)]
+    [(loop, 4, 16)]
+    + [(tile, halves(dtype, 64, streams=True), 8) for dtype in ("float32", "float16", "bfloat16")]
+    + [(tile, halves(dtype, 36), 4) for dtype in ("float32", "float16", "bfloat16")]
+    + [(tile, halves("bfloat16", pairs, adjacent=True), pairs // 8) for pairs in (40, 48, 96)]
     + [
-        (cpu.tile, halves("bfloat16", 64, norm=Norm("float32", False, True, False, True)), 64),
-        (cpu.tile, halves("bfloat16", 64, paged=True)._replace(out_dtype="float8_e4m3fn"), 8),
+        (tile, halves("bfloat16", 64, norm=Norm("float32", False, True, False, True)), 64),
+        (tile, halves("bfloat16", 64, paged=True)._replace(out_dtype="float8_e4m3fn"), 8),
     ],
 )
 def test_the_code_for_avx2_and_aarch64_is_vectorised_and_calls_no_helper(part, argument, on_avx2, monkeypatch):
-    monkeypatch.setattr(cpu.emit.Emitter, "features", lambda self: "+avx2,+f16c")
+    monkeypatch.setattr(llvm.Emitter, "features", lambda self: "+avx2,+f16c")
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     source = numba.cfunc(part.SIGNATURE, error_model="numpy")(part.specialise(argument)).inspect_llvm()

@@ -4,32 +4,26 @@ Most calls are quick: the back end finds the kernel for the call's form and runs
 sizes. A call of a new form, or one that the gate refuses, comes to `run_with_checks`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache, lru_cache, partial
-from typing import Any, TypeAlias
 
-from ..core.call import Call, changed, converted, written
+from ..core.call import Call, changed, converted, results_of, written
 from ..core.checks import Region, check_call, check_overlap, check_position, check_values
 from ..core.layout import INTEGERS, Array, compute_dtype, dtype_name
 from ..kernels import READABLE, Kernel
-from ..kernels.spec import Spec
 from . import formula
-
-KernelClass: TypeAlias = Any
-"""Builds a `Kernel` from a `Spec`."""
 
 
 @lru_cache(maxsize=1024)
-def kernel_slot(key: Hashable, device: Hashable = None) -> list[Kernel]:
+def kernel_slot(*key: Hashable) -> list[Kernel]:
     """Empty until a call with this key has passed its checks. It then holds that call's kernel."""
     return []
 
 
-@cache
-def cpu_kernel() -> Callable[[Spec], Kernel] | None:
-    from ..kernels import cpu  # imports Numba
+def cpu_kernel() -> type[Kernel] | None:
+    from ..kernels.cpu.launch import Kernel  # imports Numba
 
-    return cpu.Kernel if can_compile() else None
+    return Kernel if can_compile() else None
 
 
 @cache
@@ -42,11 +36,20 @@ def can_compile() -> bool:
 class Memory(formula.Arrays):
     """What `run_with_checks` needs of a framework, beyond the formula's needs."""
 
-    def kernel_class(self, call: Call) -> KernelClass | None:
+    def kernel_class(self, call: Call) -> type[Kernel] | None:
+        """None where the formula must serve."""
         raise NotImplementedError
 
-    def launch(self, call: Call, kernel_class: KernelClass | None = None) -> tuple[Array, ...]:
-        """The quick way. With `kernel_class`, the call has passed every check and the kernel can take its arrays."""
+    def run(self, call: Call) -> tuple[Array, ...]:
+        """The quick way if the call allows it, and otherwise `run_with_checks`."""
+        raise NotImplementedError
+
+    def prepare(self, call: Call, kernel_class: type[Kernel]) -> None:
+        """Puts a kernel in the slot for the form of a call that has passed every check."""
+        raise NotImplementedError
+
+    def launch_checked(self, call: Call) -> tuple[Array, ...] | None:
+        """Runs that kernel, and returns the outputs that it allocated."""
         raise NotImplementedError
 
     def region(self, array: Array) -> Region:
@@ -78,9 +81,13 @@ def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
     if kernel_class is None:
         results = formula.run(memory, call)
     elif has_norm_and_tables_by_head(call) or not all(_is_packed(memory, array) for array in written(call)):
-        results = formula.run(memory, call, memory.launch)
+        results = formula.run(memory, call, memory.run)
     else:
-        results = memory.launch(converted(call, partial(_readable, memory)), kernel_class)
+        readable = converted(call, partial(_readable, memory))
+        memory.prepare(readable, kernel_class)
+        new = memory.launch_checked(readable)
+        assert new is not None, "the gate refused a call that passed its checks"
+        results = new or call.outs or results_of(call)
     if call.inplace or call.outs is not None:
         return results
     return tuple([_in_order_of(memory, x, y) for x, y in zip(call.xs, results, strict=False)])

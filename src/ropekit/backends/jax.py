@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.call import PLACES, Call, Sources, converted, present
-from ..core.checks import check_boundaries, check_call, check_position
+from ..core.call import PLACES, Call, Sources, as_numbers, converted, present
+from ..core.checks import check_call, check_position, check_values
 from ..core.layout import Array
 from ..core.plan import parse
 from ..norm import RMSNorm
@@ -35,9 +35,8 @@ def run(call: Call) -> tuple[Array, ...]:
     call = converted(call, _as_array)
     check_position("offset", call.offset)
     check_call(call)
+    check_values(call, _is_on_host)
     sources = present(call.sources)
-    if "cu_seqlens" in sources and _is_on_host(sources["cu_seqlens"]):
-        check_boundaries(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
     for name in (*PLACES, "offset"):
         if isinstance(sources.get(name), np.ndarray):  # JAX would cut 64 bits to 32 on the way in
             with np.errstate(invalid="ignore"):
@@ -66,8 +65,7 @@ def _as_array(name: str, array: Any) -> Array:
         check_position(name, array)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
         return jnp.asarray(array)
-    array = np.asarray(array)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return as_numbers(name, array)
 
 
 def _is_on_host(array: Array) -> bool:
@@ -81,7 +79,6 @@ def _run(
     plan: str, layout: str, options: Any, xs: tuple[Array, ...], offset: Array, sources: dict[str, Any], weights: Any
 ) -> tuple[Array, ...]:
     """The norms arrive as their static `options` and their traced `weights`."""
-    sources = {name: a if name in ("cos", "sin") else jax.lax.stop_gradient(a) for name, a in sources.items()}
     if "coords" in sources:  # JAX 0.6 gives wrong results when it folds constant coordinates
         sources = jax.lax.optimization_barrier(sources)
     norms = tuple(

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.call import Call, as_numbers, converted, flatten, results_of, written
+from ..core.call import Call, Form, as_numbers, converted, flatten, results_of, to_allocate, written
 from ..core.checks import Region, check_position, writer_of
 from ..core.layout import Array
 from ..core.plan import POSITION_LIMIT
+from ..kernels import Kernel
 from ..kernels.spec import describe
 from . import eager
 
@@ -20,7 +21,7 @@ def run(call: Call) -> tuple[Array, ...]:
     for array in written(call):
         if not array.flags.writeable:
             raise ValueError("{} cannot write a read-only array: {}".format(*writer_of(call)))
-    return _MEMORY.launch(call)
+    return _MEMORY.run(call)
 
 
 def unit_rows(like: Array, rows: int, pairs: int, width: int, dtype: Any) -> Array:
@@ -40,32 +41,37 @@ def _as_array(name: str, array: Any) -> Array:
     return array if isinstance(array, np.ndarray) else as_numbers(name, array)
 
 
+def _slot(arrays: tuple[Array, ...], form: Form) -> list[Kernel]:
+    return eager.kernel_slot(form, *[(array.dtype, array.ndim) for array in arrays])
+
+
 class _Memory(eager.Memory):
     xp = np
 
-    def kernel_class(self, call: Call) -> eager.KernelClass | None:
+    def kernel_class(self, call: Call) -> type[Kernel] | None:
         return eager.cpu_kernel()
 
-    def launch(self, call: Call, kernel_class: eager.KernelClass | None = None) -> tuple[Array, ...]:
-        arrays, key = flatten(call)
-        words = [call.offset]
-        for array in arrays:
-            key += array.dtype, array.ndim
-            words += _ENDLESS, 0, array.ctypes.data, *array.shape, *array.strides
-        try:
-            slot = eager.kernel_slot(key)
-        except TypeError:  # an unhashable layout
-            slot = []
-        if kernel_class and not slot:
+    def run(self, call: Call) -> tuple[Array, ...]:
+        new = self._launch(call, checked=False)
+        return eager.run_with_checks(self, call) if new is None else new or call.outs or results_of(call)
+
+    def prepare(self, call: Call, kernel_class: type[Kernel]) -> None:
+        if not (slot := _slot(*flatten(call))):
             slot.append(kernel_class(describe(call, strides_in_bytes=True)))
-        if slot and -POSITION_LIMIT < call.offset < POSITION_LIMIT:
-            new = () if call.inplace or call.outs else tuple([self.empty_like(x) for x in results_of(call)])
-            for y in new:
-                words += _ENDLESS, 0, y.ctypes.data, *y.shape, *y.strides
-            if slot[0].run(words, arrays + new, kernel_class is not None):
-                return new or call.outs or results_of(call)
-        assert kernel_class is None, "the gate refused a call that passed its checks"
-        return eager.run_with_checks(self, call)
+
+    def launch_checked(self, call: Call) -> tuple[Array, ...] | None:
+        return self._launch(call, checked=True)
+
+    def _launch(self, call: Call, checked: bool) -> tuple[Array, ...] | None:
+        """The new outputs; or None, with nothing written, unless the call is plainly safe."""
+        arrays, form = flatten(call)
+        slot = _slot(arrays, form) if isinstance(call.layout, str) else None
+        if not (slot and -POSITION_LIMIT < call.offset < POSITION_LIMIT):
+            return None
+        new, words = tuple(map(self.empty_like, to_allocate(call))), [call.offset]
+        for array in arrays + new:
+            words += _ENDLESS, 0, array.ctypes.data, *array.shape, *array.strides
+        return new if slot[0].run(words, arrays + new, checked) else None
 
     def region(self, array: Array) -> Region:
         return Region(array.ctypes.data, array.shape, array.strides, array.itemsize)

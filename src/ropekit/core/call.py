@@ -1,8 +1,8 @@
 """`Call`: the arguments of one rotation, in the form that every back end takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ..norm import RMSNorm
 from .layout import Array
 from .plan import Plan
+
+Form: TypeAlias = tuple[Hashable, ...]
 
 
 class Sources(NamedTuple):
@@ -81,6 +83,11 @@ def results_of(call: Call) -> tuple[Array, ...]:
     return call.xs if call.store is None else call.xs[:1]
 
 
+def to_allocate(call: Call) -> tuple[Array, ...]:
+    """The inputs whose results go to new arrays."""
+    return () if call.inplace or call.outs else results_of(call)
+
+
 def written(call: Call) -> tuple[Array, ...]:
     """The caller's arrays that the call writes."""
     targets = results_of(call) if call.inplace else call.outs or ()
@@ -119,14 +126,14 @@ def named_arrays(call: Call) -> list[tuple[str, Array]]:
     return found
 
 
-def flatten(call: Call) -> tuple[tuple[Array, ...], tuple[Any, ...]]:
+def flatten(call: Call) -> tuple[tuple[Array, ...], Form]:
     """The call's arrays in the order that kernels take them, and its form.
 
     The form holds what else decides the choice of a kernel, and nothing that changes with the number of tokens.
     It runs on every call, before any check, so it is written for speed.
     """
     arrays, plan, layout, _, sources, inplace, outs, norms, store, backward = call
-    form: tuple[Any, ...] = (plan.text, layout, inplace, outs is None)
+    form: Form = (plan.text, layout, inplace, outs is None)
     if sources is not NO_SOURCES:
         if sources.cos is not None:
             table = tuple(getattr(sources.cos, "shape", ()))

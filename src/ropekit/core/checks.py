@@ -3,7 +3,7 @@
 Kernels work on raw addresses, so no framework checks for them that a call may write its outputs. The last part does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import pairwise
 from types import SimpleNamespace
@@ -43,7 +43,9 @@ def check_values(call: Call, is_on_host: Callable[[Array], bool]) -> None:
     sources = {name: array for name, array in present(call.sources).items() if is_on_host(array)}
     if "cu_seqlens" in sources:
         check_boundaries(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
-    _check_range({name: _numbers(sources[name], name) for name in (*PLACES, "offset") if name in sources})
+    summands = [name for name in present(call.sources) if name in (*PLACES, "offset")]
+    arrays = {name: _numbers(sources[name], name) for name in summands if name in sources}
+    _check_range(arrays, call.offset if len(arrays) == len(summands) else None)
     if (store := call.store) is None:
         return
     pages, page_size, _ = bsh(store.layout, store.keys.shape, 1)
@@ -61,10 +63,10 @@ def _numbers(array: Array, name: str) -> NDArray[np.float64]:
     return np.array(array.tolist(), np.float64).reshape(sizes)
 
 
-def _check_range(arrays: dict[str, NDArray[np.float64]]) -> None:
-    """Positions may lie somewhat past the limit if an array of offsets brings them back. NaN passes, and gives NaN."""
-    can_cancel = len(arrays) == 2 and all(_largest(values) < _SUMMAND_LIMIT for values in arrays.values())
-    if can_cancel and _largest(np.add(*arrays.values())) < POSITION_LIMIT:
+def _check_range(arrays: dict[str, NDArray[np.float64]], offset: int | None) -> None:
+    """Positions may lie past the limit if offsets bring them back. `offset` is None if a summand cannot be read."""
+    can_cancel = all(_largest(values) < _SUMMAND_LIMIT for values in arrays.values())
+    if can_cancel and (offset is None or _largest(sum(arrays.values(), np.array(float(offset)))) < POSITION_LIMIT):
         return
     for name, values in arrays.items():
         if _largest(values) >= POSITION_LIMIT:
@@ -284,34 +286,42 @@ class Region(NamedTuple):
         return self.address == other.address and all(size == 1 or a == b for size, a, b in steps)
 
 
+_REMEDIES = {
+    "rotate_and_cache": "give it memory of its own",
+    "inplace=True": "pass a copy, or leave inplace out",
+    "out=": "pass another array",
+}
+
+
 def writer_of(call: Call) -> tuple[str, str]:
     """For errors: the argument that makes the call write the caller's arrays, and what to do about it."""
-    if call.store is not None:
-        return "rotate_and_cache", "give it memory of its own"
-    return ("inplace=True", "pass a copy, or leave inplace out") if call.inplace else ("out=", "pass another array")
+    writer = "rotate_and_cache" if call.store is not None else "inplace=True" if call.inplace else "out="
+    return writer, _REMEDIES[writer]
 
 
 def check_overlap(call: Call, region_of: Callable[[Array], Region]) -> None:
     """No byte that the call writes may belong to two elements, except that an output may be its own input."""
     if not written(call):
         return
-    writer, remedy = writer_of(call)
     call = converted(call, lambda _, array: region_of(array))
-    own_inputs = call.xs if call.outs else ()
     for i, target in enumerate(written(call)):
-        if not _elements_are_distinct(target):
+        own = call.xs[i] if call.outs and target.is_same_view(call.xs[i]) else None
+        others = [other for _, other in named_arrays(call) if other is not target and other is not own]
+        check_target(target, others, writer_of(call)[0])
+
+
+def check_target(target: Region, others: Iterable[Region], writer: str) -> None:
+    if not _elements_are_distinct(target):
+        raise ValueError(
+            f"{writer} cannot write an expanded or self-overlapping array, got the shape {target.shape} with "
+            f"byte strides {target.strides}: {_REMEDIES[writer]}"
+        )
+    for other in others:
+        if share_memory(target, other):
             raise ValueError(
-                f"{writer} cannot write an expanded or self-overlapping array, got the shape {target.shape} with "
-                f"byte strides {target.strides}: {remedy}"
+                f"{writer} cannot write an array that overlaps another, but those of shapes {target.shape} and "
+                f"{other.shape} share memory: {_REMEDIES[writer]}"
             )
-        for _, other in named_arrays(call):
-            if other is target or (own_inputs and other is own_inputs[i] and target.is_same_view(other)):
-                continue
-            if _share(target._replace(address=0), other._replace(address=other.address - target.address)):
-                raise ValueError(
-                    f"{writer} cannot write an array that overlaps another, but those of shapes {target.shape} and "
-                    f"{other.shape} share memory: {remedy}"
-                )
 
 
 def _elements_are_distinct(region: Region) -> bool:
@@ -323,9 +333,13 @@ def _elements_are_distinct(region: Region) -> bool:
     return True
 
 
+def share_memory(first: Region, second: Region) -> bool:
+    """Tells views of one fused qkv buffer apart, which a comparison of bounds cannot."""
+    return _share(first._replace(address=0), second._replace(address=second.address - first.address))
+
+
 @lru_cache(maxsize=256)
 def _share(first: Region, second: Region) -> bool:
-    """Tells views of one fused qkv buffer apart, which a comparison of bounds cannot."""
 
     def ghost(region: Region) -> np.ndarray:
         """An array at a made-up address, never read."""

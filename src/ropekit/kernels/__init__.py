@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..core.layout import FLOATS, ITEMSIZE, Array
+from .spec import Spec
 
 REAL_SIZE = {dtype: max(ITEMSIZE[dtype], 4) for dtype in FLOATS}
 """For each dtype of the inputs, the size of the floats that kernels compute in."""
@@ -17,6 +18,12 @@ READABLE = (*FLOATS, "int64", "int32")
 
 
 class Kernel(Protocol):
+    def __init__(self, spec: Spec) -> None: ...
+
+    @staticmethod
+    def weight_grad_rows(tokens: int, head_dim: int, by_head: bool) -> int:
+        """How many rows of terms the backward pass needs for the gradient of a norm's weight."""
+
     def run(self, words: Sequence[int], arrays: tuple[Array, ...], checked: bool) -> bool:
         """Writes the outputs; or writes nothing and returns False, if the call is not plainly safe.
 
@@ -25,5 +32,5 @@ class Kernel(Protocol):
                 offset there in elements, its address, its shape and its strides. With `Spec.describer`, a record has
                 only the first two, and an output that the back end has just allocated has none.
             arrays: The arrays themselves, in the same order.
-            checked: Whether `memory.check_overlap` has passed, which can clear arrays that the gate cannot.
+            checked: Whether the checks in Python have passed, which can clear calls that the gate cannot.
         """

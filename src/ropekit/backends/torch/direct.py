@@ -2,62 +2,76 @@
 
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor, empty_like, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd.graph import increment_version
 
-from ...core.call import Call, flatten, named_arrays, results_of, written
+from ...core.call import Call, Form, flatten, named_arrays, results_of, to_allocate, written
 from ...core.checks import Region, check_call, writer_of
 from ...core.plan import POSITION_LIMIT
-from ...kernels import dlpack
+from ...kernels import Kernel, dlpack
 from ...kernels.spec import describe
 from .. import eager
 from ..eager import kernel_slot
-from .tensors import TorchArrays, check_kinds, has_memory, run_formula
+from .tensors import PLAIN, TorchArrays, check_kinds, has_memory, region_of, run_formula
 
 _DESCRIBER = dlpack.describer_of(Tensor)  # 0 on older releases
 
 
+def run(call: Call, tensors: tuple[Tensor, ...], form: Form) -> tuple[Tensor, ...]:
+    """`tensors` and `form` are the result of `flatten`. No gradient is recorded."""
+    if call.inplace or call.outs or call.store:
+        new = launch(form, tensors, call.offset, to_allocate(call), written(call))
+        return _run_with_checks(call) if new is None else new or call.outs or results_of(call)
+    return launch(form, tensors, call.offset, call.xs, ()) or _run_with_checks(call)
+
+
 def launch(
-    call: Call, tensors: tuple[Tensor, ...], key: tuple[Any, ...], kernel_class: eager.KernelClass | None = None
-) -> tuple[Tensor, ...]:
-    """`tensors` and `key` are the result of `flatten`. `kernel_class` is as in `eager.Memory.launch`."""
-    xs, _, _, offset, _, inplace, outs, _, store, _ = call
-    words = [offset]
+    form: Form,
+    tensors: tuple[Tensor, ...],
+    offset: int,
+    models: tuple[Tensor, ...],
+    targets: tuple[Tensor, ...],
+    checked: bool = False,
+) -> tuple[Tensor, ...] | None:
+    """Runs the kernel that was prepared for this form, and returns its new outputs, one like each of `models`.
+
+    `targets` are the tensors that it writes. The result is None, with nothing written, unless the call is plainly safe.
+    """
+    key, words, has_gradients = [form], [offset], is_grad_enabled()
     try:
         for t in tensors:
-            key += t.dtype, t.is_neg()
+            if type(t) not in PLAIN or t.is_neg() or (has_gradients and t.requires_grad):
+                return None
+            key.append(t.dtype)  # type: ignore[arg-type]
             words += t.untyped_storage().nbytes(), t.storage_offset()
-        if not _DESCRIBER:  # with it, the gate compares these
-            key += tuple([(t.is_cpu or t.device, len(t.shape)) for t in tensors])
-        slot = kernel_slot(key, xs[0].is_cpu or xs[0].device)
+        slot = kernel_slot(*key, tensors[0].is_cpu or tensors[0].device) if _DESCRIBER else _slot(form, tensors)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
-        slot = []
-    if kernel_class and not slot:
-        slot.append(kernel_class(describe(call, strides_in_bytes=False, describer=_DESCRIBER)))
+        return None
+    if not (slot and -POSITION_LIMIT < offset < POSITION_LIMIT):
+        return None
+    if targets and not is_inference_mode_enabled():
+        for t in targets:
+            if t.is_inference():
+                return None
+    new = tuple(map(empty_like, models)) if models else ()
+    if not slot[0].run(words if _DESCRIBER else _full_records(offset, tensors + new), tensors + new, checked):
+        return None
+    if targets:
+        increment_version(targets)  # or gradients of other operations that saved them would be wrong
+    return new
 
-    if slot and -POSITION_LIMIT < offset < POSITION_LIMIT:
-        new = () if inplace or outs else (empty_like(xs[0]),) if store else tuple(map(empty_like, xs))
-        if not _DESCRIBER:
-            words = _full_records(offset, tensors + new)
-        if new and not store:
-            if slot[0].run(words, tensors + new, kernel_class is not None):
-                return new
-        else:
-            targets = written(call)
-            _check_writable(call, targets)
-            if slot[0].run(words, tensors + new, kernel_class is not None):
-                increment_version(targets)  # or gradients of other operations that saved them would be wrong
-                return new or outs or results_of(call)
-    assert kernel_class is None, "the gate refused a call that passed its checks"
-    return _run_with_checks(call)
+
+def _slot(form: Form, tensors: tuple[Tensor, ...]) -> list[Kernel]:
+    """With DLPack, the gate compares the devices and the numbers of axes. Without, they are part of the key."""
+    where = tensors[0].is_cpu or tensors[0].device if _DESCRIBER else tuple([(t.device, t.ndim) for t in tensors])
+    return kernel_slot(form, *[t.dtype for t in tensors], where)
 
 
 def _full_records(offset: int, tensors: tuple[Tensor, ...]) -> list[int]:
     """For a gate that cannot ask DLPack."""
-    words: list[Any] = [offset]
+    words = [offset]
     for t in tensors:
         words += t.untyped_storage().nbytes(), t.storage_offset(), t.data_ptr(), *t.shape, *t.stride()
     return words
@@ -76,18 +90,12 @@ def _run_with_checks(call: Call) -> tuple[Tensor, ...]:
         storage = t.untyped_storage()
         if memory.region(t).bounds()[1] > storage.data_ptr() + storage.nbytes():
             raise ValueError(f"a tensor of shape {tuple(t.shape)} has lost its memory: its storage was freed or shrunk")
-    _check_writable(call, written(call))
+    if not is_inference_mode_enabled() and any(t.is_inference() for t in written(call)):
+        raise ValueError(f"{writer_of(call)[0]} cannot write an inference tensor outside inference mode")
     return eager.run_with_checks(memory, call)
 
 
-def _check_writable(call: Call, targets: tuple[Tensor, ...]) -> None:
-    if not torch.is_inference_mode_enabled():
-        for t in targets:
-            if t.is_inference():
-                raise ValueError(f"{writer_of(call)[0]} cannot write an inference tensor outside inference mode")
-
-
-def kernel_for(call: Call) -> eager.KernelClass | None:
+def kernel_for(call: Call) -> type[Kernel] | None:
     """None where the formula must serve."""
     if call.xs[0].is_cpu:
         return eager.cpu_kernel()
@@ -104,16 +112,23 @@ def _has_triton() -> bool:
 
 
 class _Memory(TorchArrays, eager.Memory):
-    def kernel_class(self, call: Call) -> eager.KernelClass | None:
+    def kernel_class(self, call: Call) -> type[Kernel] | None:
         return kernel_for(call)
 
-    def launch(self, call: Call, kernel_class: eager.KernelClass | None = None) -> tuple[Tensor, ...]:
-        return launch(call, *flatten(call), kernel_class)
+    def run(self, call: Call) -> tuple[Tensor, ...]:
+        return run(call, *flatten(call))
+
+    def prepare(self, call: Call, kernel_class: type[Kernel]) -> None:
+        tensors, form = flatten(call)
+        if not (slot := _slot(form, tensors)):
+            slot.append(kernel_class(describe(call, strides_in_bytes=False, describer=_DESCRIBER)))
+
+    def launch_checked(self, call: Call) -> tuple[Tensor, ...] | None:
+        tensors, form = flatten(call)
+        return launch(form, tensors, call.offset, to_allocate(call), written(call), checked=True)
 
     def region(self, array: Tensor) -> Region:
-        return Region(
-            array.data_ptr(), tuple(array.shape), tuple([s * array.itemsize for s in array.stride()]), array.itemsize
-        )
+        return region_of(array)
 
     def is_on_host(self, array: Tensor) -> bool:
         return array.is_cpu

@@ -3,8 +3,7 @@
 Exported programs store their names, their schemas and the plan's text. Operators may be added, but never changed.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,11 +11,16 @@ from torch import Tensor
 from ...core.call import Call, Sources, Store, converted, flatten
 from ...core.plan import CONSTANT_ROWS, constants, parse
 from ...norm import RMSNorm
-from . import autograd, direct
+from . import direct
 from .tensors import PLAIN
 
 SOURCES = "Tensor? positions, Tensor? coords, Tensor? by, Tensor? offset, Tensor? cu_seqlens, Tensor? cos, Tensor? sin"
 NORMS = "Tensor?[] weights, float[] eps, int[] norm_flags"
+CACHE_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor slots, str plan, str layout, "
+    "str cache_layout, SymInt start, Tensor? positions, Tensor? coords, Tensor? offset, Tensor? cu_seqlens, "
+    f"{NORMS}, Tensor?[] scale_arrays, float[] scales"
+)
 _HAS_NORM, _ADD_ONE, _ACROSS_HEADS = 1, 2, 4
 
 LIBRARY = torch.library.Library("ropekit", "DEF")
@@ -24,12 +28,7 @@ LIBRARY.define(
     f"rotate(Tensor[] xs, str plan, str layout, SymInt start, {SOURCES}) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-LIBRARY.define(
-    "rotate_and_cache(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor slots, str plan, "
-    "str layout, str cache_layout, SymInt start, Tensor? positions, Tensor? coords, Tensor? offset, "
-    f"Tensor? cu_seqlens, {NORMS}, Tensor?[] scale_arrays, float[] scales) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
+LIBRARY.define(f"rotate_and_cache({CACHE_CALL}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 LIBRARY.define("constants(str plan) -> Tensor")
 
 
@@ -37,11 +36,12 @@ def rotate(call: Call) -> tuple[Tensor, ...]:
     return tuple(torch.ops.ropekit.rotate(list(call.xs), call.plan.text, call.layout, call.offset, *call.sources))
 
 
-def rotate_and_cache(call: Call) -> tuple[Tensor, ...]:
+def rotate_and_cache(call: Call, operator: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+    """`operator` takes the arguments in `CACHE_CALL`."""
     assert call.store is not None
     store, sources = call.store, call.sources
     scales = store.key_scale, store.value_scale
-    q = torch.ops.ropekit.rotate_and_cache(
+    q = operator(
         *call.xs, store.keys, store.values, store.slots, call.plan.text, call.layout, store.layout,
         call.offset, sources.positions, sources.coords, sources.offset, sources.cu_seqlens,
         *norm_arguments(call.norms or ()),
@@ -73,14 +73,14 @@ def _launch(call: Call) -> tuple[Tensor, ...]:
     if not all(type(t) in PLAIN for t in tensors):  # their dispatch has already run, and they hold ordinary memory
         return _launch(converted(call, lambda _, t: t.as_subclass(Tensor)))
     with torch.no_grad():
-        return direct.launch(call, tensors, form)
+        return direct.run(call, tensors, form)
 
 
-def _as_call(xs: list[Tensor], plan: str, layout: str, offset: int, *sources: Tensor | None) -> Call:
+def as_call(xs: list[Tensor], plan: str, layout: str, offset: int, *sources: Tensor | None) -> Call:
     return Call(tuple(xs), parse(plan), layout, offset, Sources(*sources))
 
 
-def _run_with_cache(
+def run_with_cache(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, plan: str, layout: str,
     cache_layout: str, start: int, positions: Tensor | None, coords: Tensor | None, offset: Tensor | None,
     cu_seqlens: Tensor | None, weights: list[Tensor | None], eps: list[float], flags: list[int],
@@ -93,20 +93,10 @@ def _run_with_cache(
     return _launch(Call((q, k, v), parse(plan), layout, start, sources, norms=norms, store=store))[0]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    autograd.save(ctx, _as_call(*inputs), output)
-
-
-def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    of_xs, of_tables, _ = autograd.backward(ctx, grads, rotate)
-    return of_xs, None, None, None, *[None] * (len(Sources._fields) - len(of_tables)), *of_tables
-
-
-LIBRARY.impl("rotate", lambda *arguments: list(_launch(_as_call(*arguments))), "CompositeExplicitAutograd")
+LIBRARY.impl("rotate", lambda *arguments: list(_launch(as_call(*arguments))), "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::rotate", lambda xs, *rest: [torch.empty_like(x) for x in xs], lib=LIBRARY)
-torch.library.register_autograd("ropekit::rotate", _backward, setup_context=_setup_context, lib=LIBRARY)
 
-LIBRARY.impl("rotate_and_cache", _run_with_cache, "CompositeExplicitAutograd")
+LIBRARY.impl("rotate_and_cache", run_with_cache, "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::rotate_and_cache", lambda q, *rest: torch.empty_like(q), lib=LIBRARY)
 
 LIBRARY.impl("constants", lambda plan: torch.tensor(constants(plan), device="cpu"), "CompositeExplicitAutograd")

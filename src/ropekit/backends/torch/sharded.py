@@ -1,6 +1,6 @@
 """DTensors. Each rank rotates its own shard at the shard's global positions, so nothing is communicated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from ...core.layout import source_layout
 from ...norm import RMSNorm
 
 
-def run(call: Call, run_local: Callable[[Call], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+def local_calls(call: Call) -> list[Call]:
+    """This rank's work: one call if the inputs are sharded alike, and otherwise one for each."""
     xs, layout = call.xs, call.layout
     if call.store is not None:
         raise TypeError("rotate_and_cache takes plain tensors: pass each rank's own heads, from to_local()")
@@ -32,7 +33,7 @@ def run(call: Call, run_local: Callable[[Call], Sequence[Tensor]]) -> tuple[Tens
         raise ValueError("out must have its input's device mesh and placements")
     together = all([_is_cut_alike(xs[0], x) for x in xs])
 
-    results: list[Tensor] = []
+    calls = []
     for group in [list(range(len(xs)))] if together else [[i] for i in range(len(xs))]:
         first = xs[group[0]]
         grads = [Replicate() if p.is_partial() else p for p in first.placements]  # a sum's terms get its gradient
@@ -45,15 +46,22 @@ def run(call: Call, run_local: Callable[[Call], Sequence[Tensor]]) -> tuple[Tens
             outs=None if call.outs is None else tuple([call.outs[i].to_local() for i in group]),
             norms=tuple([norms[i] for i in group]) if any([norms and norms[i] is not None for i in group]) else None,
         )
-        for n, y in enumerate(run_local(local)):
-            x = xs[group[n]]
-            shape = {"shape": x.shape, "stride": _dense_strides(x)}
-            results.append(DTensor.from_local(y, x.device_mesh, x.placements, run_check=False, **shape))
-    targets = xs if call.inplace else call.outs
-    if targets is None:
-        return tuple(results)
-    torch.autograd.graph.increment_version(targets)
-    return targets
+        calls.append(local)
+    return calls
+
+
+def joined(call: Call, shards: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The call's results, from those of `local_calls`."""
+    targets = call.xs if call.inplace else call.outs
+    if targets is not None:
+        torch.autograd.graph.increment_version(targets)
+        return targets
+    return tuple([_as_dtensor(x, shards[i]) for i, x in enumerate(call.xs)])
+
+
+def _as_dtensor(x: DTensor, shard: Tensor) -> DTensor:
+    strides = torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
+    return DTensor.from_local(shard, x.device_mesh, x.placements, run_check=False, shape=x.shape, stride=strides)
 
 
 def _is_cut_alike(x: DTensor, other: DTensor) -> bool:
@@ -73,10 +81,6 @@ def _local_norm(x: DTensor, cuts: list[str], norm: RMSNorm | None) -> RMSNorm | 
     if norm.weight is None:
         return norm
     return norm._with_weight(_shard_like(x, cuts, norm.weight, "hd"[-norm.weight.ndim :]))
-
-
-def _dense_strides(x: DTensor) -> tuple[int, ...]:
-    return torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
 
 
 def _cuts(x: DTensor, layout: str) -> list[str]:

@@ -1,5 +1,7 @@
 """What every route shares: arguments as tensors, the checks of tensors, and the formula in PyTorch's operations."""
 
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...core.call import PLACES, Call, named_arrays
-from ...core.checks import check_boundaries, check_call, check_position
+from ...core.call import Call, as_numbers, converted, named_arrays
+from ...core.checks import Region, check_boundaries, check_call, check_position, check_values
 from ...core.plan import Plan, constants
 from .. import formula
 from . import internals
@@ -16,11 +18,19 @@ from . import internals
 PLAIN = (Tensor, torch.nn.Parameter)
 _FEATURES = ("x", "out", "keys", "values", "input", "weight_grad")
 """The arrays that must be tensors on the call's device. Others may be lists, NumPy arrays or CPU tensors."""
+_captured: dict[int, Tensor] = {}
+"""Constants that a CUDA graph reads on every replay. They are never freed."""
 
 
-def as_tensor(name: str, array: Any) -> Tensor:
+def as_tensors(call: Call) -> Call:
+    first = call.xs[0]
+    # A number is filled in on a GPU, since a copy from the host would wait for it. Other devices may lack float64.
+    return converted(call, lambda name, array: _as_tensor(name, array, first.device if first.is_cuda else "cpu"))
+
+
+def _as_tensor(name: str, array: Any, device: torch.device | str) -> Tensor:
     if isinstance(array, Tensor):
-        return array.detach() if name in PLACES and array.is_floating_point() else array
+        return array
     if name in _FEATURES:
         raise TypeError(f"arrays must be of one kind, got a tensor and a {type(array).__name__}")
     if isinstance(array, (np.integer, np.floating)):
@@ -28,14 +38,15 @@ def as_tensor(name: str, array: Any) -> Tensor:
     if isinstance(array, (int, float, torch.SymInt)) and not isinstance(array, bool):
         check_number(name, array)
         if isinstance(array, float):  # as a product, which a compiler can keep symbolic
-            return torch.ones((), dtype=torch.float64, device="cpu") * array
-        return torch.full((), array, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
-    if is_dynamo_compiling():
-        return torch.from_numpy(np.array(array))
-    array = np.asarray(array)  # NumPy keeps Python's floats as float64, where PyTorch would round them
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must hold numbers, got {array.dtype.name}")
-    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("=")))
+            return torch.ones((), dtype=torch.float64, device=device) * array
+        return torch.full((), array, dtype=torch.int64, device=device)  # type: ignore[arg-type]
+    if not is_dynamo_compiling():
+        array = as_numbers(name, array)
+        if array.dtype.kind not in "iuf":
+            raise TypeError(f"{name} must hold numbers, got {array.dtype.name}")
+    elif isinstance(array, (list, tuple, range)) and not array:
+        return torch.zeros(0, dtype=torch.int64, device="cpu")
+    return torch.from_numpy(np.array(array))
 
 
 def check_number(name: str, value: Any) -> None:
@@ -51,6 +62,21 @@ def has_memory(t: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def region_of(t: Tensor) -> Region:
+    return Region(t.data_ptr(), tuple(t.shape), tuple([stride * t.itemsize for stride in t.stride()]), t.itemsize)
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether these tensors' memory may be read directly."""
+    return not internals.is_watched() and all(type(t) in PLAIN and has_memory(t) for t in tensors)
+
+
+def learns_positions(call: Call) -> bool:
+    """Whether the positions need a gradient, in whichever argument they came."""
+    places = call.sources.positions, call.sources.coords, call.sources.by
+    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in places])
 
 
 def check_tensors(call: Call) -> None:
@@ -96,10 +122,10 @@ class TorchArrays(formula.Arrays):
     def constants(self, plan: Plan, dtype: str) -> Tensor:
         if is_dynamo_compiling():  # which cannot trace the exact arithmetic
             return self.cast(torch.ops.ropekit.constants(plan.text), dtype)
-        return torch.tensor(constants(plan.text).astype(dtype), device=self.device)
+        return _constant(_constants_of, self.device, plan.text, dtype)
 
     def pick(self, x: Tensor, columns: tuple[int, ...]) -> Tensor:
-        return x[..., torch.tensor(columns, dtype=torch.int64, device=self.device)]  # a list would stay on the CPU
+        return x[..., _constant(_indices, self.device, columns)]  # a list would stay on the CPU
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), values, right=True)
@@ -108,10 +134,36 @@ class TorchArrays(formula.Arrays):
         return target.copy_(value)
 
 
+def _constants_of(device: torch.device, plan: str, dtype: str) -> Tensor:
+    return torch.tensor(constants(plan).astype(dtype), device=device)
+
+
+def _indices(device: torch.device, columns: tuple[int, ...]) -> Tensor:
+    return torch.tensor(columns, dtype=torch.int64, device=device)
+
+
+def _constant(make: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+    """Eager calls share one copy on the device. A tracer or a transform must make a tensor of its own kind."""
+    if internals.is_watched():
+        return make(device, *arguments)
+    tensor = _kept(make, device, *arguments)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured[id(tensor)] = tensor
+    return tensor
+
+
+@lru_cache(maxsize=256)
+def _kept(make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+    with torch.inference_mode(False):  # or a later call could not save it for its backward pass
+        return make(*arguments)
+
+
 def run_formula(call: Call) -> tuple[Tensor, ...]:
     check_number("offset", call.offset)
     boundaries = call.sources.cu_seqlens
-    if boundaries is not None and boundaries.is_cpu and not internals.is_recorded():
+    if is_eager(*[t for _, t in named_arrays(call)]):
+        check_values(call, lambda t: t.is_cpu)
+    elif boundaries is not None and boundaries.is_cpu and not internals.is_recorded():
         _CheckBoundaries.apply(boundaries, call.xs[0].shape[call.layout.index("s")])
     arrays = TorchArrays(call.xs[0].device)
     return formula.run(arrays, call)

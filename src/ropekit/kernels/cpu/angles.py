@@ -8,13 +8,27 @@ import math
 from ...core.layout import FLOATS, ITEMSIZE
 from .. import job as j
 from . import words as w
-from .emit import F32, F64, I32, I64, WIDTH, Emitter, Value, constant, like, real_type, step
-from .floats import as_real, storage_type, widen
-from .sources import each_dtype, element
+from .llvm import (
+    F32,
+    F64,
+    I32,
+    I64,
+    WIDTH,
+    Emitter,
+    Value,
+    as_real,
+    constant,
+    like,
+    real_type,
+    step,
+    storage_type,
+    widen,
+)
+from .words import each_dtype, element
 
 
 @step(literals=1)
-def whole_angles(e: Emitter, real: int, job: Value, row: Value, position: Value) -> None:
+def cos_sin_from_position(e: Emitter, real: int, job: Value, row: Value, position: Value) -> None:
     """For one integer position."""
     turns, magnitude, to_sin = e.word(job, w.TURNS), _magnitude(e, job), _to_sin(e, job)
     with e.loop(I64(0), e.word(job, w.PAIRS), WIDTH) as i:
@@ -24,7 +38,7 @@ def whole_angles(e: Emitter, real: int, job: Value, row: Value, position: Value)
 
 
 @step()
-def add_coordinate(e: Emitter, job: Value, scratch: Value, axis: Value, whole: Value, rest: Value) -> None:
+def write_phases(e: Emitter, job: Value, scratch: Value, axis: Value, whole: Value, rest: Value) -> None:
     """Notes the phases of the pairs that follow `axis`, at `whole + rest`. Axis 0 comes first, and takes every pair."""
     pairs, turns, rest_turns, axes = (e.word(job, index) for index in (w.PAIRS, w.TURNS, w.REST_TURNS, w.AXES))
     fractional = e.fcmp_unordered("!=", rest, F64(0))
@@ -45,8 +59,8 @@ def add_coordinate(e: Emitter, job: Value, scratch: Value, axis: Value, whole: V
 
 
 @step(literals=1)
-def noted_angles(e: Emitter, real: int, job: Value, row: Value, scratch: Value) -> None:
-    """For the phases that `add_coordinate` noted."""
+def cos_sin_from_phases(e: Emitter, real: int, job: Value, row: Value, scratch: Value) -> None:
+    """For the phases that `write_phases` noted."""
     magnitude, to_sin = _magnitude(e, job), _to_sin(e, job)
     with e.loop(I64(0), e.word(job, w.PAIRS), WIDTH) as i:
         phase = e.read(e.at(scratch, i, 8), I64, WIDTH)

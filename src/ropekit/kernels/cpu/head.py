@@ -1,13 +1,40 @@
-"""`Head`: what the inner loop is compiled for, and how it cuts one head into vectors."""
+"""One head: what the inner loop is compiled for (`Head`), its cut into vectors (`Piece`), and its `Arithmetic`.
+
+With `r = 1 / sqrt(mean(x**2) + eps)`, the forward pass rotates `x * r * w`. The backward pass rotates the gradient
+back into `g`, and gives `dx = g * w * r - x * r**3 * mean(g * w * x)` and the term `g * x * r` of `dw`.
+"""
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from ...core.layout import ITEMSIZE
+from llvmlite import ir
+
+from ...core.layout import FLOAT8_MAX, ITEMSIZE
+from .. import REAL_SIZE
+from .. import job as j
 from ..spec import Operand, Spec
-from .emit import I64, Emitter, Value
+from . import words as w
+from .llvm import (
+    F32,
+    F64,
+    I32,
+    I64,
+    WIDTH,
+    Emitter,
+    Value,
+    as_real,
+    constant,
+    has_bfloat16,
+    like,
+    narrow,
+    real_type,
+    storage_type,
+    widen,
+)
+from .words import read_float
 
 
 class Norm(NamedTuple):
@@ -79,7 +106,7 @@ def rotating_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
         first_pair += pairs
 
 
-def still_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
+def unrotated_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
     """The features before and after the pairs."""
     for first, end in ((0, head.start), (head.start + 2 * sum(head.blocks), head.features)):
         for index, width in _steps(e, end - first, _widest(head)):
@@ -88,7 +115,7 @@ def still_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
 
 def all_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
     yield from rotating_pieces(e, head)
-    yield from still_pieces(e, head)
+    yield from unrotated_pieces(e, head)
 
 
 def _widest(head: Head) -> int:
@@ -104,3 +131,194 @@ def _steps(e: Emitter, count: int, widest: int) -> Iterator[tuple[Value, int]]:
     for width in (16, 8, 4, 2, 1):
         if width < widest and count & width:
             yield I64(count & -2 * width), width
+
+
+def _load(e: Emitter, piece: Piece, head: Value, dtype: str, *, invariant: bool = False) -> list[Value]:
+    """As float32, or float64 if they are that. `head` is the address of the head's first feature."""
+    address, kind, width = e.at(head, piece.feature, ITEMSIZE[dtype]), storage_type(dtype), piece.width
+    if not piece.adjacent:
+        return [widen(e, e.read(at, kind, width, invariant), dtype) for at in _runs(e, piece, address, dtype)]
+    if dtype == "bfloat16":  # a pair is one 32-bit word, which splits without a shuffle
+        words = e.read(address, I32, width, invariant)
+        halves = e.shl(words, constant(words, 16)), e.and_(words, constant(words, -0x10000))
+        return [e.bitcast(half, like(half, F32)) for half in halves]
+    both = e.read(address, kind, 2 * width, invariant)
+    return [widen(e, e.pick(both, both, range(i, 2 * width, 2)), dtype) for i in (0, 1)]
+
+
+def _store(e: Emitter, piece: Piece, head: Value, dtype: str, vectors: Sequence[Value], alignment: int = 0) -> None:
+    """Rounds to `dtype`. With an `alignment`, it writes past the caches."""
+    address, width = e.at(head, piece.feature, ITEMSIZE[dtype]), piece.width
+    rounded = narrow(e, e.pick(vectors[0], vectors[1], range(2 * width)) if piece.gap else vectors[0], dtype)
+    if piece.adjacent:
+        e.write(address, e.pick(rounded, rounded, [i // 2 + i % 2 * width for i in range(2 * width)]), alignment)
+        return
+    for i, at in enumerate(_runs(e, piece, address, dtype)):
+        e.write(at, e.pick(rounded, rounded, range(i * width, (i + 1) * width)), alignment)
+
+
+def _copy(e: Emitter, piece: Piece, source: Value, target: Value, dtype: str, alignment: int) -> None:
+    """Bit for bit, for features that do not rotate."""
+    source, target = (e.at(head, piece.feature, ITEMSIZE[dtype]) for head in (source, target))
+    e.write(target, e.read(source, storage_type(dtype), piece.width), alignment)
+
+
+def _runs(e: Emitter, piece: Piece, address: Value, dtype: str) -> list[Value]:
+    return [address, e.at(address, piece.gap, ITEMSIZE[dtype])] if piece.gap else [address]
+
+
+class Place(NamedTuple):
+    """The addresses for one head."""
+
+    x: Value
+    out: Value
+    angles: Value
+    """Its token's row of cos and sin."""
+    index: Value
+    """Not an address: which head it is."""
+    normalised: Value = None
+    weight_grad: Value = None
+    """The row that its token adds to."""
+
+
+class Arithmetic:
+    def __init__(self, e: Emitter, head: Head, job: Value, operand: Value) -> None:
+        self.e, self.head, self.norm = e, head, head.norm
+        self.real_size = REAL_SIZE[head.dtype]
+        self.real = real_type(self.real_size)
+        self.backward = head.norm is not None and head.norm.backward
+        self.has_weight = head.norm is not None and head.norm.weight_dtype is not None
+        self.alignment = head.write_alignment() if head.streams else 0
+        self.eps = e.fptrunc(e.bitcast(e.word(operand, w.EPS), F64), self.real)
+        if head.norm and head.norm.weight_dtype:
+            block = e.at(job, e.word(operand, w.WEIGHT), 8)
+            flat = I64(head.features * ITEMSIZE[head.norm.weight_dtype])
+            self.weights = e.word(block, j.ADDRESS)
+            self.weight_stride = flat if head.norm.across_heads else e.word(block, j.STRIDE + j.H)
+        if head.out_dtype in FLOAT8_MAX:
+            scale, port = e.variable(e.bitcast(e.word(operand, w.SCALE), F64)), e.word(operand, w.SCALE_ARRAY)
+            with e.nonzero(port):
+                e.store(read_float(e, job, port), scale)
+            self.scale = e.fptrunc(e.load(scale), self.real)
+
+    def no_sums(self) -> list[Value]:
+        return [ir.Constant(ir.VectorType(self.real, WIDTH), None)] * (1 + self.backward)
+
+    def sums(self, place: Place) -> list[Value]:
+        """Of `x**2` and, in the backward pass, of `g * w * x`. Each is a vector whose lanes are still to be added."""
+        e = self.e
+        totals = [e.variable(zero) for zero in self.no_sums()]
+        if self.backward:
+            for piece in all_pieces(e, self.head):
+                xs = self._load(piece, place.normalised)
+                self._add_products(totals[0], xs, xs)
+                self._add_products(totals[1], self._weighted(piece, place, self._rotated(piece, place)), xs)
+        elif self.head.dtype == "bfloat16":  # the order does not matter, and adjacent pairs need no shuffle
+            for piece in all_pieces(e, self.head._replace(start=0, blocks=(self.head.features // 2,), adjacent=True)):
+                self._add_bfloat16_squares(totals[0], piece, place)
+        else:
+            for piece in all_pieces(e, self.head.unrotated()):
+                xs = self._load(piece, place.x)
+                self._add_products(totals[0], xs, xs)
+        return [e.load(total) for total in totals]
+
+    def factors(self, sums: list[Value], heads: Value) -> list[Value]:
+        """`r` and, in the backward pass, `r**3 * mean(g * w * x)`."""
+        e = self.e
+        share = e.fdiv(self.real(1), e.sitofp(e.mul(heads, I64(self.head.features)), self.real))
+        means = [e.fmul(e.add_lanes(total), share) for total in sums]
+        r = e.fdiv(
+            self.real(1), e.extern(f"llvm.sqrt.{self.real.intrinsic_name}", self.real, e.fadd(means[0], self.eps))
+        )
+        return [r, *(e.fmul(e.fmul(mean, r), e.fmul(r, r)) for mean in means[1:])]
+
+    def finish(self, place: Place, factors: list[Value]) -> None:
+        """Writes the head's result."""
+        e, head = self.e, self.head
+        copies = head.norm is None and head.out_dtype == head.dtype
+        for piece in rotating_pieces(e, head) if copies else all_pieces(e, head):
+            results = (self._backward if self.backward else self._forward)(piece, place, factors)
+            if head.out_dtype in FLOAT8_MAX:
+                results = [e.fdiv(vector, e.splat(self.scale, piece.width)) for vector in results]
+            _store(e, piece, place.out, head.out_dtype, results, self.alignment)
+        if copies and 2 * sum(head.blocks) < head.features:
+            with e.nonzero(e.sub(place.x, place.out)):
+                for piece in unrotated_pieces(e, head):
+                    _copy(e, piece, place.x, place.out, head.dtype, self.alignment)
+
+    def _forward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
+        e, xs = self.e, self._load(piece, place.x)
+        if factors:
+            xs = self._times(xs, factors[0])
+        if piece.pair is None or self.norm is None or self.norm.weight_by_head or not self.has_weight:
+            return self._rotate(piece, place, self._weighted(piece, place, xs))
+        # The weights go into cos and sin, whose products then serve all of a token's heads.
+        cos, sin = self._cos_sin(piece, place)
+        (cos_a, cos_b), (sin_a, sin_b) = (self._weighted(piece, place, [table, table]) for table in (cos, sin))
+        a, b = xs
+        return [e.math("fmuladd", a, cos_a, e.fneg(e.fmul(b, sin_b))), e.math("fmuladd", b, cos_b, e.fmul(a, sin_a))]
+
+    def _backward(self, piece: Piece, place: Place, factors: list[Value]) -> list[Value]:
+        e, (r, of_mean) = self.e, factors
+        xs, scaled = self._load(piece, place.normalised), self._times(self._rotated(piece, place), r)
+        if self.norm and self.has_weight:
+            dtype = "float64" if self.real_size == 8 else "float32"
+            row = e.at(place.weight_grad, place.index, self.head.features * self.real_size * self.norm.weight_by_head)
+            terms = zip(scaled, xs, _load(e, piece, row, dtype), strict=True)
+            _store(e, piece, row, dtype, [e.math("fmuladd", *term) for term in terms])
+        minus = e.splat(e.fneg(of_mean), piece.width)
+        return [e.math("fmuladd", x, minus, g) for x, g in zip(xs, self._weighted(piece, place, scaled), strict=True)]
+
+    def _load(self, piece: Piece, address: Value) -> list[Value]:
+        return _load(self.e, piece, address, self.head.dtype)
+
+    def _rotated(self, piece: Piece, place: Place) -> list[Value]:
+        return self._rotate(piece, place, self._load(piece, place.x))
+
+    def _rotate(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
+        if piece.pair is None:
+            return xs
+        e, (a, b), (cos, sin) = self.e, xs, self._cos_sin(piece, place)
+        return [e.math("fmuladd", a, cos, e.fneg(e.fmul(b, sin))), e.math("fmuladd", b, cos, e.fmul(a, sin))]
+
+    def _cos_sin(self, piece: Piece, place: Place) -> list[Value]:
+        e, to_sin = self.e, w.row_size(sum(self.head.blocks), self.head.dtype) // 2
+        row = e.at(place.angles, piece.pair, self.real_size)
+        return [e.read(e.at(row, i, to_sin), self.real, piece.width, invariant=True) for i in (0, 1)]
+
+    def _weighted(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
+        e, norm = self.e, self.norm
+        if norm is None or norm.weight_dtype is None:
+            return xs
+        address = e.at(self.weights, place.index, self.weight_stride) if norm.weight_by_head else self.weights
+        weights = _load(e, piece, address, norm.weight_dtype, invariant=True)
+        if norm.add_one:  # in the wider of the two dtypes
+            weights = [as_real(e, v, F64) if self.real_size == 8 else v for v in weights]
+            weights = [e.fadd(v, constant(v, 1.0)) for v in weights]
+        weights = [as_real(e, v, self.real) for v in weights]
+        if self.head.dtype == "bfloat16" != norm.weight_dtype:  # rounding to bfloat16 relies on plain NaNs
+            weights = [e.select(e.is_nan(v), constant(v, math.nan), v) for v in weights]
+        return [e.fmul(x, weight) for x, weight in zip(xs, weights, strict=True)]
+
+    def _times(self, xs: list[Value], factor: Value) -> list[Value]:
+        return [self.e.fmul(x, self.e.splat(factor, x.type.count)) for x in xs]
+
+    def _add_bfloat16_squares(self, total: Value, piece: Piece, place: Place) -> None:
+        """In one instruction where the processor has it. That drops subnormals, whose squares are 0 in any case."""
+        e = self.e
+        if piece.pair is None or piece.width < WIDTH or not has_bfloat16(e):
+            xs = self._load(piece, place.x)
+            self._add_products(total, xs, xs)
+            return
+        for i in range(0, piece.width, WIDTH):
+            words = e.read(e.at(e.at(place.x, piece.feature, 2), i, 4), I32, WIDTH)
+            e.store(
+                e.extern("llvm.x86.avx512bf16.dpbf16ps.512", e.load(total).type, e.load(total), words, words), total
+            )
+
+    def _add_products(self, total: Value, firsts: list[Value], seconds: list[Value]) -> None:
+        e = self.e
+        parts = [
+            pair for both in zip(firsts, seconds, strict=True) for pair in zip(*map(e.in_lanes, both), strict=True)
+        ]
+        e.store(reduce(lambda sum_, pair: e.math("fmuladd", *pair, sum_), parts, e.load(total)), total)

@@ -10,9 +10,9 @@ from numba import types
 from .. import job as j
 from ..gate import Job, inner
 from . import words as w
-from .angles import add_coordinate, copy_tables, noted_angles, whole_angles
-from .emit import I64, POINTER, VOID, step
-from .sources import integer, position
+from .angles import copy_tables, cos_sin_from_phases, cos_sin_from_position, write_phases
+from .llvm import I64, POINTER, VOID, step
+from .words import integer, position
 
 SIGNATURE = types.int64(types.CPointer(types.int64), types.int64, types.int64)
 
@@ -45,14 +45,14 @@ def specialise(real: int) -> Callable[[Job, int, int], int]:
                         whole, rest = position(job, job[w.PLACES], row, token + t, axis)
                         if job[w.COORDINATES] == 1 and rest == 0:
                             break
-                        add_coordinate(job, scratch, axis, start + whole, rest)
+                        write_phases(job, scratch, axis, start + whole, rest)
                         axis += 1
                     if axis:
-                        noted_angles(real, job, at, scratch)
+                        cos_sin_from_phases(real, job, at, scratch)
                     else:
-                        whole_angles(real, job, at, start + whole)
+                        cos_sin_from_position(real, job, at, start + whole)
                 for operand in range(w.FIRST_OPERAND, job[w.OPERANDS_END], w.OPERAND_WORDS):
-                    inner_loop = job[operand + (w.ROTATE if rotates else w.PASS_ON)]
+                    inner_loop = job[operand + (w.ROTATE if rotates else w.WRITE_UNROTATED)]
                     _call(inner_loop, job, operand, row, token, head, count, rows)
             first += count
         _free(memory)
@@ -65,12 +65,12 @@ def specialise(real: int) -> Callable[[Job, int, int], int]:
 def _sequence(job: Job, row: int, token: int) -> tuple[int, int, int]:
     """For a token: 1, or 0 for padding; its position, less any given one; and where its sequence ends along s."""
     sequence, origin, end = row, 0, job[w.LENGTH]
-    if job[w.BOUNDARIES]:
-        count = job[job[w.BOUNDARIES] + j.SIZE + j.S]
+    if job[w.CU_SEQLENS]:
+        count = job[job[w.CU_SEQLENS] + j.SIZE + j.S]
         sequence, above = -1, count
         while above - sequence > 1:  # `end` stays past the token, whatever the boundaries hold
             middle = (sequence + above) >> 1
-            boundary = integer(job, job[w.BOUNDARIES], 0, middle)
+            boundary = integer(job, job[w.CU_SEQLENS], 0, middle)
             if boundary <= token:
                 sequence, origin = middle, boundary
             else:

@@ -1,8 +1,10 @@
 """Runs a large job on one thread or several. On the OpenMP layer these are PyTorch's own, so the two do not compete."""
 
 import multiprocessing
+import os
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -11,10 +13,8 @@ from numba import types
 from numba.core import cgutils
 
 from .. import disk, gate
-from . import forks
 from . import words as w
-from .emit import I32, I64, VOID, Emitter, Value, step
-from .start import run_loop
+from .llvm import I32, I64, VOID, Emitter, Value, step
 
 BYTES_PER_THREAD = 131072
 """Waking a thread for less costs more than it gains."""
@@ -31,7 +31,12 @@ def available() -> int:
     torch = sys.modules.get("torch")
     wanted = min(numba.config.NUMBA_NUM_THREADS, torch.get_num_threads()) if torch else numba.config.NUMBA_NUM_THREADS
     # A forked child has lost the pool's threads, and would hang waiting for them.
-    return wanted if wanted > 1 and not forks.is_child() and _parallel() else 1
+    return wanted if wanted > 1 and not _is_forked_child() and _parallel() else 1
+
+
+@step(returns=types.int64)
+def run_loop(e: Emitter, job: Value, first: Value, last: Value) -> Value:
+    return e.call_address(e.word(job, w.LOOP), I64, job, first, last)
 
 
 @cache
@@ -101,3 +106,26 @@ def _parts_loop(caller: Emitter) -> Value:
 
 def _on_stack(e: Emitter, *words: Value) -> Value:
     return e.ptrtoint(cgutils.alloca_once_value(e.builder, cgutils.pack_array(e.builder, words)), I64)
+
+
+_PF_FORKNOEXEC = 0x40  # Linux's flag for a process that has forked but not run exec
+_forked = False
+
+
+@cache
+def _is_forked_child() -> bool:
+    if _forked or sys.platform != "linux":
+        return _forked
+    # The fork may have come before this module was imported. The flags are the seventh field after the name.
+    stat = Path("/proc/self/stat")
+    return stat.exists() and bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+    _is_forked_child.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -12,10 +12,9 @@ from numba import types
 from ...core.layout import ITEMSIZE
 from .. import job as j
 from . import words as w
-from .arithmetic import Arithmetic, Place
-from .emit import I64, Emitter, Value, step
-from .head import Head
-from .sources import element, read_integer
+from .head import Arithmetic, Head, Place
+from .llvm import I64, Emitter, Value, step
+from .words import element, read_integer
 
 SIGNATURE = types.void(*[types.int64] * 7)
 _LINE = 64
