@@ -1,6 +1,7 @@
-# The GPU targets use the Python that they find, with no network. The others set up .venv themselves.
+# The GPU targets use the Python that they find, and install nothing. The others set up .venv themselves.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # Keeps freed memory mapped, for every contender alike: page faults would swamp the large timings.
 MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_TOP_PAD_=100000000
 
@@ -12,7 +13,7 @@ QUICK := $(filter-out tests/test_docs.py tests/test_docstrings.py tests/test_pro
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo bench chart test-gpu bench-gpu
+.PHONY: test test-sweeps test-all quick lint demo bench chart test-gpu bench-gpu
 
 # Bytecode is compiled on every core, where pip would use one. As in pip, a file that does not compile is passed over.
 .venv/ready: pyproject.toml requirements-dev.txt
@@ -26,12 +27,19 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Of each long sweep, `test` runs a fixed sample and `test-sweeps` the rest.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
+
+test-sweeps: .venv/ready
+	$(PYTEST) -m sweep $(ARGS)
+
+test-all: lint
+	$(PYTEST) $(ARGS)
 
 quick: .venv/ready
 	$(BIN)/ruff check .
-	$(BIN)/pytest -n 2 --dist loadfile -q $(QUICK) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -q -m "not sweep" $(QUICK) $(ARGS)
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
