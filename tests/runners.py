@@ -10,6 +10,7 @@ import torch
 from ropekit import RMSNorm
 from ropekit.backends import eager
 from ropekit.backends.torch import direct
+from tests import oracle
 from tests.cases import bfloat16
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
@@ -93,6 +94,12 @@ def use_kernel(monkeypatch, kernel_class):
     """Makes CPU tensors take another device's path: None is the portable formula."""
     monkeypatch.setattr(direct, "kernel_for", lambda call: kernel_class)
     forget_kernels(monkeypatch)
+
+
+def position_gradient(x, positions):
+    """Of the sum of plain RoPE on a `(b, s, h, d)` array. A pair `(a, b)` moves along `(-b, a)` at its frequency."""
+    a, b = np.split(oracle.rotated(x, positions[:, None]), 2, -1)
+    return ((a - b) * np.array(oracle.ladder(10000, a.shape[-1]), float)).sum((0, 2, 3))
 
 
 def assert_near(actual, expected, atol=5e-6):
