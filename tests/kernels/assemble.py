@@ -1,30 +1,90 @@
-"""Compiles the Triton kernels for GPUs that need not be present: `python -m tests.kernels.assemble OUT.json`."""
+"""Triton's real compiler and launch, for GPUs that need not be present. The launches are noted instead of run.
 
-import json
+These functions need a process without `TRITON_INTERPRET`.
+"""
+
 import re
 import subprocess
-import sys
 import tempfile
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from ropekit import KVCache, RMSNorm, Rope, rotate
 from ropekit.axes import Axial, Sections
-from ropekit.backends.torch import cuda, direct
-from ropekit.kernels import gpu
+from ropekit.backends.torch import cuda
+from tests.runners import use_kernel
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), "ptx"),
-    "sm_90": (GPUTarget("cuda", 90, 32), "ptx"),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), "amdgcn"),
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
-TOKENS = 64
+TOKENS = 128
 IDS, TABLE = torch.arange(TOKENS), torch.zeros(1, TOKENS, 8, 32)
+
+
+class Launch(NamedTuple):
+    kernel: int
+    """Tells compiled kernels apart."""
+    grid: tuple
+    stream: int
+    arguments: list
+    """With addresses in the place of tensors."""
+    is_direct: bool
+    """Whether it got addresses, and so did not come through Triton's binding of arguments."""
+
+
+class Driver:
+    """What Triton asks of a device."""
+
+    def __init__(self):
+        self.target, self.stream, self.launches, handles = None, 0, [], count(1)
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: (0, next(handles), 0, 0, 1024),
+            unload_module=lambda _: None,
+            get_device_properties=lambda _: {"max_shared_mem": 2**16},
+        )
+
+    def get_current_target(self):
+        return TARGETS[self.target]
+
+    def get_current_device(self):
+        return list(TARGETS).index(self.target)
+
+    def get_current_stream(self, device):
+        return self.stream
+
+    def launcher_cls(self, source, metadata):
+        return self._note
+
+    def _note(self, x, y, z, stream, function, metadata, description, enter_hook, exit_hook, *arguments):
+        plain = [a.data_ptr() if hasattr(a, "data_ptr") else a for a in arguments]
+        self.launches.append(Launch(function, (x, y, z), stream, plain, type(arguments[0]) is int))
+
+
+_DRIVER = Driver()
+"""There is one, since Triton's compiled kernels keep their launchers."""
+
+
+@contextmanager
+def pretend(target="sm_90"):
+    """Sends calls on CPU tensors to that GPU. It yields the driver, and a `MonkeyPatch` that is undone afterwards."""
+    _DRIVER.target, _DRIVER.launches = target, []
+    triton.runtime.driver.set_active(_DRIVER)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_kernel(monkeypatch, cuda.Kernel)
+        monkeypatch.setattr(torch.version, "hip", "7.0" if TARGETS[target].backend == "hip" else None)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: None)  # the index of the CPU
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        yield _DRIVER, monkeypatch
 
 
 def inputs(dtype, head_dim, count=2):
@@ -44,7 +104,7 @@ def backward(dtype, rope, **call):
 
 
 def cached(dtype, **scales):
-    cache = KVCache(*torch.zeros(2, 4, 16, 8, 128, dtype=dtype), layout="pshd", **scales)
+    cache = KVCache(*torch.zeros(2, 8, 16, 8, 128, dtype=dtype), layout="pshd", **scales)
     call = {"layout": "bshd", "cache": cache, "slots": IDS, "positions": IDS, "norm": norms("bfloat16", 128)}
     return torch.no_grad()(lambda: Rope(128).rotate_and_cache(*inputs("bfloat16", 128, 3), **call))
 
@@ -69,45 +129,22 @@ VARIANTS = {
 }
 
 
-def source(run):
-    """The last kernel that `run` would launch, as Triton specialises it on 16-byte aligned tensors."""
-    launches, original = [], gpu.Kernel.launches
-    gpu.Kernel.launches = lambda *arguments: launches.extend(original(*arguments)) or ()
-    run()
-    gpu.Kernel.launches = original
-    kernel, _, values = launches[-1]
-    signature, constants, attributes = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name] = "*" + TYPES.get(str(value.dtype).removeprefix("torch."), "u8")
-            attributes[index,] = [["tt.divisibility", 16]]
-        else:
-            assert parameter.do_not_specialize
-            signature[parameter.name] = parameter.annotation_type
-    return ASTSource(kernel, signature, constants, attributes)
-
-
-def resources(compiled):
-    """Registers for each thread, and bytes or registers spilled."""
-    if "amdgcn" in compiled.asm:
-        names, text = (r"\.vgpr_count:\s+", r"\.vgpr_spill_count:\s+"), compiled.asm["amdgcn"]
+def assemble(target, variant, few_tokens=False, **options):
+    """For the variant's last kernel: its assembly, its assertions' messages, each thread's registers, and spills."""
+    with pretend(target) as (_, monkeypatch):
+        bound, run = [], triton.JITFunction.run
+        monkeypatch.setattr(cuda.launch, "FEW_TOKENS", TOKENS * few_tokens)
+        monkeypatch.setattr(triton.JITFunction, "run", lambda *values, **named: bound.append((values, named)))
+        VARIANTS[variant]()
+        asm = run(*bound[-1][0], **bound[-1][1] | options).asm
+    messages = re.findall(r'tt\.assert %\S+, "(.*?)"', asm["ttir"])
+    if "amdgcn" in asm:
+        text = usage = asm["amdgcn"]
+        names = r"\.vgpr_count:\s+", r"\.vgpr_spill_count:\s+"
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(compiled.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            names, text = ("REG:", "STACK:"), subprocess.check_output(command, text=True)
-    return [int(re.search(name + r"(\d+)", text)[1]) for name in names]
-
-
-if __name__ == "__main__":
-    direct.kernel_for, torch.cuda.current_device = lambda call: cuda.Kernel, lambda: None
-    torch.cuda.is_current_stream_capturing = lambda: False
-    found = {}
-    for variant, run in VARIANTS.items():
-        kernel = source(run)
-        for name, (target, kind) in TARGETS.items():
-            compiled = triton.compile(kernel, target, {"num_warps": gpu.THREADS // target.warp_size})
-            found[f"{name} {variant}"] = compiled.asm[kind], *resources(compiled)
-    Path(sys.argv[1]).write_text(json.dumps(found))
+            Path(file.name).write_bytes(asm["cubin"])
+            tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+            text, usage = asm["ptx"], subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+        names = "REG:", "STACK:"
+    return text, messages, *[int(re.search(name + r"(\d+)", usage)[1]) for name in names]

@@ -8,6 +8,8 @@ from ropekit.scaling import DynamicNTK
 from tests import oracle
 from tests.cache_cases import CACHE_CASES
 from tests.cases import CASES
+from tests.kernels.gpu_cases import BAD_VALUES, LAST_GOOD_VALUES, aligned, call_with, use_tiles
+from tests.processes import script
 from tests.runners import assert_near, needs_gpu, run_torch, use_kernel
 from tests.test_kv_cache import FLOAT8, check_float8_against_pytorch
 from tests.test_norm import NORM_CASES, check_gradients
@@ -16,9 +18,18 @@ pytestmark = needs_gpu
 X = [[1.0, 2.0, 3.0, 4.0]]
 
 
+@pytest.fixture(params=["full aligned", "full misaligned", "small aligned"])
+def placed(request, monkeypatch):
+    """Picks the kind of tile, and returns a function that places a case in memory. Users mostly get aligned ones."""
+    tiles, memory = request.param.split()
+    use_tiles(monkeypatch, tiles)
+    return aligned if memory == "aligned" else lambda case: case
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_kernel_keeps_the_promise(case):
-    run_torch(case, "cuda")
+def test_the_kernel_keeps_the_promise(case, placed):
+    for _ in range(2):  # Triton makes the first launch, and the second goes to the kept kernel
+        run_torch(placed(case), "cuda")
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -29,8 +40,9 @@ def test_without_triton_the_formula_keeps_the_promise_though_tf32_is_allowed(cas
 
 
 @pytest.mark.parametrize("case", CACHE_CASES, ids=str)
-def test_cache_writes_keep_the_promise(case):
-    case.run_torch("cuda")
+def test_cache_writes_keep_the_promise(case, placed):
+    for _ in range(2):
+        placed(case).run_torch("cuda", aligned=placed is aligned)
 
 
 @pytest.mark.parametrize("dtype", FLOAT8)
@@ -39,11 +51,53 @@ def test_float8_is_pytorchs_cast_and_saturates(dtype):
 
 
 @pytest.mark.parametrize("case", NORM_CASES, ids=str)
-def test_gradients_reach_inputs_and_weights(case):
-    check_gradients(case, "cuda")
+@pytest.mark.parametrize("tiles", ["full", "small"])
+def test_gradients_reach_inputs_and_weights(case, tiles, monkeypatch):
+    use_tiles(monkeypatch, tiles)
+    for _ in range(2):
+        check_gradients(case, "cuda")
 
 
-def test_a_graph_replays_a_cache_write_with_new_slots_and_skips_one_past_the_end():
+@pytest.mark.parametrize(("words", "call"), dict(BAD_VALUES).items())
+def test_a_bad_value_fails_an_assertion(words, call):
+    """In a process of its own, which the assertion leaves without a usable device."""
+    with pytest.raises(AssertionError, match=f"ropekit: .*{words}"):
+        script(f"""
+            import os, torch
+            from math import nan
+            from tests.kernels.gpu_cases import call_with
+            os.dup2(2, 1)  # the device may print to either
+            call_with("cuda", **{call})
+            torch.cuda.synchronize()
+        """)
+
+
+@pytest.mark.parametrize("call", LAST_GOOD_VALUES)
+def test_the_last_good_values_pass_the_assertions(call):
+    call_with("cuda", **call)
+    torch.cuda.synchronize()  # raises after a failed assertion
+
+
+def test_a_kept_kernel_runs_on_the_current_stream():
+    x, stream = torch.zeros(1, 4, device="cuda"), torch.cuda.Stream()
+    values = torch.tensor(X, device="cuda")
+    Rope(4)(x, layout="sd", offset=3)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)  # on any other stream, the kernel would overtake the copy
+        out = Rope(4)(x.copy_(values), layout="sd", offset=3)
+    stream.synchronize()
+    assert_near(out, oracle.rotated(X, 3))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_kept_kernel_runs_on_its_tensors_device():
+    for device in ("cuda:0", "cuda:1") * 2:
+        assert_near(Rope(4)(torch.tensor(X, device=device), layout="sd", offset=3), oracle.rotated(X, 3))
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_graph_replays_a_cache_write_with_new_slots_and_skips_a_negative_one():
     x, pools = torch.tensor([X, X], device="cuda"), torch.zeros(2, 4, 1, 4, device="cuda")
     slots, norm = torch.tensor([-1, -1], device="cuda"), RMSNorm(None, 0.0)
     call = {"layout": "shd", "cache": KVCache(*pools, layout="shd"), "slots": slots, "norm": (None, norm)}
@@ -51,7 +105,7 @@ def test_a_graph_replays_a_cache_write_with_new_slots_and_skips_one_past_the_end
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # which also fails if the call waits for the device
         Rope(4).rotate_and_cache(x, x, x, **call)
-    slots.copy_(torch.tensor([4, 2]))
+    slots.copy_(torch.tensor([-1, 2]))
     graph.replay()
     assert_near(pools[:, 2], [oracle.rotated(oracle.normalised([[X]], norm)[0, 0], 1), X])
     assert not pools[:, [0, 1, 3]].any()
@@ -64,11 +118,11 @@ def test_gradients_are_right():
 
 
 def test_a_call_never_waits_for_the_device():
-    x, boundaries = torch.randn(9, 2, 64, device="cuda"), torch.tensor([0, 4, 9], device="cuda")
-    first = Rope(64)(x, layout="shd", cu_seqlens=boundaries, offset=boundaries[1:])
+    x, cu_seqlens = torch.randn(9, 2, 64, device="cuda"), torch.tensor([0, 4, 9], device="cuda")
+    first = Rope(64)(x, layout="shd", cu_seqlens=cu_seqlens, offset=cu_seqlens[1:])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = Rope(64)(x, layout="shd", cu_seqlens=boundaries, offset=boundaries[1:])
+        second = Rope(64)(x, layout="shd", cu_seqlens=cu_seqlens, offset=cu_seqlens[1:])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second)

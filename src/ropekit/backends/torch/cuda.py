@@ -1,16 +1,20 @@
 """The Triton kernel on CUDA and ROCm tensors, and the device's copy of the phases that it reads."""
 
+import os
+import shutil
+import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache, lru_cache
+from threading import Thread
 
 import torch
+import triton
 from torch import Tensor
 
 from ...core.call import Call, named_arrays
-from ...core.layout import FLOAT8_MAX
 from ...core.plan import parse
-from ...kernels import gpu
+from ...kernels.gpu import launch
 from ...kernels.spec import Spec
 
 _captured: dict[int, Tensor] = {}
@@ -20,38 +24,29 @@ _captured: dict[int, Tensor] = {}
 def kernel_for(call: Call) -> type["Kernel"] | None:
     """Triton has no target below NVIDIA's Volta, and some of its releases have no bfloat16 below Ampere."""
     generation = _generation(call.xs[0].device)
-    if generation < 7 or call.xs[0].shape[-1] > gpu.MAX_HEAD_DIM:
+    if generation < 7 or call.xs[0].shape[-1] > launch.MAX_HEAD_DIM:
         return None
     if generation < 8 and any(t.dtype == torch.bfloat16 for _, t in named_arrays(call)):
         return None
-    return Kernel
+    return Kernel if _triton_can_launch() else None
 
 
-class Kernel(gpu.Kernel):
+class Kernel(launch.Kernel):
     """For one device, since the device is part of the key that finds a kernel."""
 
-    warps = gpu.THREADS // (64 if torch.version.hip else 32)
-
     def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
+        super().__init__(spec, is_rocm=torch.version.hip is not None)
         self._plan = spec.plan.text
-        self._float8 = [i for i, port in enumerate(spec.arrays) if port.dtype in FLOAT8_MAX]
-        self._device: torch.device | None = None
 
     def run(self, words: Sequence[int], arrays: tuple[Tensor, ...], checked: bool) -> bool:
-        if self._device is None:
-            self.phases, self._device = _phases(self._plan, arrays[0].device), arrays[0].device
-        if self._float8:  # as bytes, since Triton refuses float8 pointers on older devices
-            arrays = tuple([t.view(torch.uint8) if i in self._float8 else t for i, t in enumerate(arrays)])
-        if torch.cuda.current_device() == self._device.index:
-            return self._run_here(words, arrays, checked)
-        with torch.cuda.device(self._device):  # Triton launches on the current device
-            return self._run_here(words, arrays, checked)
-
-    def _run_here(self, words: Sequence[int], arrays: tuple[Tensor, ...], checked: bool) -> bool:
-        if id(self.phases) not in _captured and torch.cuda.is_current_stream_capturing():
+        if self.phases is None:
+            self._device, self.phases = arrays[0].device.index, _phases(self._plan, arrays[0].device)
+        if torch.cuda.current_device() != self._device:
+            with torch.cuda.device(self._device):  # Triton launches on the current device
+                return self.run(words, arrays, checked)
+        if torch.cuda.is_current_stream_capturing():
             _captured[id(self.phases)] = self.phases
-        return super().run(words, arrays, checked)
+        return launch.Kernel.run(self, words, arrays, checked)
 
 
 @cache
@@ -59,10 +54,31 @@ def _generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0]
 
 
+@cache
+def _triton_can_launch() -> bool:
+    """Triton builds its driver from C, with Python's headers, and some releases also build each kernel's launcher."""
+    try:
+        if not shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang"):  # the driver may be in its cache
+            raise RuntimeError("it finds no C compiler; install gcc or clang, or name one in CC")
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Triton raises several kinds, AssertionError among them
+        message = f"ropekit uses its unfused formula on the GPU, which is slower, because Triton cannot start: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return False
+    return True
+
+
 @lru_cache(maxsize=256)
 def _phases(text: str, device: torch.device) -> Tensor:
     # Inference mode and the memory pool of `torch.compile`'s CUDA graphs belong to the calling thread. This tensor
-    # outlives the call, so another thread makes it, outside both.
-    table = gpu.phase_table(parse(text))
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(torch.tensor, table, device=device).result()
+    # outlives the call, so another thread makes it, outside both. An executor would refuse once the main thread ends.
+    made: Future[Tensor] = Future()
+
+    def make() -> None:
+        try:
+            made.set_result(torch.tensor(launch.phase_table(parse(text)), device=device))
+        except BaseException as error:
+            made.set_exception(error)
+
+    Thread(target=make).start()
+    return made.result()

@@ -7,8 +7,7 @@ and `dw = sum(g * x * r)`. Each program adds to its own row of `dw`, so the resu
 import triton
 import triton.language as tl
 
-from .arrays import at, divide, load_pairs, store_pairs
-from .forward import ACROSS_HEADS, as_factor, inverse_rms
+from .helpers import ACROSS_HEADS, as_factor, at, divide, inverse_rms, load_pairs, store_pairs
 
 BACKWARD_RUNS = tl.constexpr(4)
 """The most programs that share a token's heads."""
@@ -18,7 +17,7 @@ BACKWARD_RUNS = tl.constexpr(4)
 def norm_gradients(
     grad: tl.tensor, grad_head_stride: tl.tensor, x: tl.tensor, x_head_stride: tl.tensor,
     out: tl.tensor, out_head_stride: tl.tensor, heads: tl.tensor, block: tl.tensor, end: tl.tensor,
-    live: tl.tensor, cos: tl.tensor, sin: tl.tensor, rotates: tl.tensor,
+    token_mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, rotates: tl.tensor,
     weight_ptr: tl.tensor, weight_head_stride: tl.tensor, weight_grad_ptr: tl.tensor, eps_bits: tl.tensor,
     HEAD_DIM: tl.constexpr, START: tl.constexpr, PAIRS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK_ENDS: tl.constexpr,
     NORM_FLAGS: tl.constexpr, WEIGHT_BY_HEAD: tl.constexpr, ALIGN: tl.constexpr, HEADS: tl.constexpr,
@@ -32,36 +31,34 @@ def norm_gradients(
     if weight_ptr is not None:
         tile = tl.program_id(0).to(tl.int64)
         weight_grad_ptr += HEAD_DIM * (tile * heads if WEIGHT_BY_HEAD else tile * BACKWARD_RUNS + tl.program_id(1))
-    all_squares = tl.zeros(live.shape, REAL)
-    all_products = tl.zeros(live.shape, REAL)
-    shared_a = tl.zeros((live.shape[0], 1, WIDTH), REAL)
-    shared_b = tl.zeros((live.shape[0], 1, WIDTH), REAL)
+    all_squares = tl.zeros(token_mask.shape, REAL)
+    all_products = tl.zeros(token_mask.shape, REAL)
+    shared_a = tl.zeros((token_mask.shape[0], 1, WIDTH), REAL)
+    shared_b = tl.zeros((token_mask.shape[0], 1, WIDTH), REAL)
     for step in tl.static_range(PASSES):
         first = tl.maximum(block, 0) * HEADS
         while first < tl.minimum(end * HEADS, heads):
             head = first + tl.arange(0, HEADS)[None, :, None]
-            inside = live & (head < heads)
-            grads, xs = (
-                at(grad, 0, 0, head, 0, 0, grad_head_stride, ALIGN),
-                at(x, 0, 0, head, 0, 0, x_head_stride, ALIGN),
-            )
-            x_a, x_b = load_pairs(xs + START, inside, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
-            a, b = load_pairs(grads + START, inside, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
+            mask = token_mask & (head < heads)
+            grads = at(grad, 0, 0, head, 0, 0, grad_head_stride, ALIGN)
+            xs = at(x, 0, 0, head, 0, 0, x_head_stride, ALIGN)
+            x_a, x_b = load_pairs(xs + START, mask, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
+            a, b = load_pairs(grads + START, mask, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
             x_a, x_b, a, b = x_a.to(REAL), x_b.to(REAL), a.to(REAL), b.to(REAL)
             a, b = tl.where(rotates, a * cos - b * sin, a), tl.where(rotates, a * sin + b * cos, b)
             weights, weighted_a, weighted_b = None, a, b
             if weight_ptr is not None:
-                weights = at(weight_ptr, live.to(tl.int64) * 0, 0, head, 0, 0, weight_head_stride, ALIGN)
-                of_a, of_b = load_pairs(weights + START, inside, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
+                weights = at(weight_ptr, token_mask.to(tl.int64) * 0, 0, head, 0, 0, weight_head_stride, ALIGN)
+                of_a, of_b = load_pairs(weights + START, mask, PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
                 weighted_a, weighted_b = a * as_factor(of_a, NORM_FLAGS, REAL), b * as_factor(of_b, NORM_FLAGS, REAL)
             if step == 0:
                 squares = tl.sum(x_a * x_a + x_b * x_b, 2, keep_dims=True)
                 products = tl.sum(weighted_a * x_a + weighted_b * x_b, 2, keep_dims=True)
-                squares, products = _add_still(
-                    grads, xs, weights, inside, squares, products, 0, START, NORM_FLAGS, WIDTH
+                squares, products = _add_unrotated(
+                    grads, xs, weights, mask, squares, products, 0, START, NORM_FLAGS, WIDTH
                 )
-                squares, products = _add_still(
-                    grads, xs, weights, inside, squares, products, END, HEAD_DIM, NORM_FLAGS, WIDTH
+                squares, products = _add_unrotated(
+                    grads, xs, weights, mask, squares, products, END, HEAD_DIM, NORM_FLAGS, WIDTH
                 )
             if step < PASSES - 1:
                 all_squares += tl.sum(squares, 1, keep_dims=True)
@@ -71,10 +68,10 @@ def norm_gradients(
                     r, slope = _factors(all_squares, all_products, heads * HEAD_DIM, eps_bits)
                 else:
                     r, slope = _factors(squares, products, HEAD_DIM, eps_bits)
-                r = tl.where(inside, r, 0)  # with eps of 0, the r of an absent head is infinite
+                r = tl.where(mask, r, 0)  # with eps of 0, the r of an absent head is infinite
                 target = at(out, 0, 0, head, 0, 0, out_head_stride, ALIGN)
                 dx_a, dx_b = weighted_a * r - x_a * slope, weighted_b * r - x_b * slope
-                store_pairs(target + START, inside, dx_a.to(DTYPE), dx_b.to(DTYPE), PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
+                store_pairs(target + START, mask, dx_a.to(DTYPE), dx_b.to(DTYPE), PAIRS, BLOCKS, BLOCK_ENDS, WIDTH)
                 sums = None
                 if weight_ptr is not None:
                     if WEIGHT_BY_HEAD:
@@ -85,38 +82,14 @@ def norm_gradients(
                         sums = weight_grad_ptr + tl.zeros((1, 1, 1), tl.int32)
                         shared_a += tl.sum(a * x_a * r, 1, keep_dims=True)
                         shared_b += tl.sum(b * x_b * r, 1, keep_dims=True)
-                _write_still(
-                    grads,
-                    xs,
-                    weights,
-                    target,
-                    sums,
-                    inside,
-                    head < heads,
-                    r,
-                    slope,
-                    0,
-                    START,
-                    NORM_FLAGS,
-                    WEIGHT_BY_HEAD,
-                    WIDTH,
-                )
-                _write_still(
-                    grads,
-                    xs,
-                    weights,
-                    target,
-                    sums,
-                    inside,
-                    head < heads,
-                    r,
-                    slope,
-                    END,
-                    HEAD_DIM,
-                    NORM_FLAGS,
-                    WEIGHT_BY_HEAD,
-                    WIDTH,
-                )
+                _write_unrotated(
+                    grads, xs, weights, target, sums, mask, head < heads, r, slope, 0, START,
+                    NORM_FLAGS, WEIGHT_BY_HEAD, WIDTH,
+                )  # fmt: skip
+                _write_unrotated(
+                    grads, xs, weights, target, sums, mask, head < heads, r, slope, END, HEAD_DIM,
+                    NORM_FLAGS, WEIGHT_BY_HEAD, WIDTH,
+                )  # fmt: skip
             first += HEADS
     if weight_ptr is not None and not WEIGHT_BY_HEAD:
         zero = tl.zeros((1, 1, 1), tl.int32)
@@ -132,7 +105,7 @@ def _factors(squares: tl.tensor, products: tl.tensor, count: tl.tensor, eps_bits
 
 
 @triton.jit
-def _load_still(
+def _load_unrotated(
     grads: tl.tensor, xs: tl.tensor, weights: tl.tensor, feature: tl.tensor, mask: tl.tensor,
     NORM_FLAGS: tl.constexpr, REAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
@@ -145,32 +118,33 @@ def _load_still(
 
 
 @triton.jit
-def _add_still(
-    grads: tl.tensor, xs: tl.tensor, weights: tl.tensor, inside: tl.tensor, squares: tl.tensor, products: tl.tensor,
+def _add_unrotated(
+    grads: tl.tensor, xs: tl.tensor, weights: tl.tensor, mask: tl.tensor, squares: tl.tensor, products: tl.tensor,
     FIRST: tl.constexpr, END: tl.constexpr, NORM_FLAGS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     for start in range(FIRST, END, WIDTH):
         feature = start + tl.arange(0, WIDTH)[None, None, :]
-        _g, weighted, x = _load_still(grads, xs, weights, feature, inside & (feature < END), NORM_FLAGS, squares.dtype)
+        feature_mask = mask & (feature < END)
+        _g, weighted, x = _load_unrotated(grads, xs, weights, feature, feature_mask, NORM_FLAGS, squares.dtype)
         squares += tl.sum(x * x, 2, keep_dims=True)
         products += tl.sum(weighted * x, 2, keep_dims=True)
     return squares, products
 
 
 @triton.jit
-def _write_still(
-    grads: tl.tensor, xs: tl.tensor, weights: tl.tensor, target: tl.tensor, sums: tl.tensor, inside: tl.tensor,
-    exists: tl.tensor, r: tl.tensor, slope: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
+def _write_unrotated(
+    grads: tl.tensor, xs: tl.tensor, weights: tl.tensor, target: tl.tensor, sums: tl.tensor, mask: tl.tensor,
+    head_mask: tl.tensor, r: tl.tensor, slope: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr,
     NORM_FLAGS: tl.constexpr, WEIGHT_BY_HEAD: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     for start in range(FIRST, END, WIDTH):
         feature = start + tl.arange(0, WIDTH)[None, None, :]
-        mask = inside & (feature < END)
-        g, weighted, x = _load_still(grads, xs, weights, feature, mask, NORM_FLAGS, r.dtype)
-        tl.store(target + feature, (weighted * r - x * slope).to(target.dtype.element_ty), mask)
+        feature_mask = mask & (feature < END)
+        g, weighted, x = _load_unrotated(grads, xs, weights, feature, feature_mask, NORM_FLAGS, r.dtype)
+        tl.store(target + feature, (weighted * r - x * slope).to(target.dtype.element_ty), feature_mask)
         if weights is not None:
             terms = tl.sum(g * x * r, 0, keep_dims=True)
             if WEIGHT_BY_HEAD:
-                tl.store(sums + feature, terms, exists & (feature < END))
+                tl.store(sums + feature, terms, head_mask & (feature < END))
             else:  # one thread adds to each element, block after block
                 tl.atomic_add(sums + feature, tl.sum(terms, 1, keep_dims=True), feature < END, sem="relaxed")

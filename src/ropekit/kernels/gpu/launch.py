@@ -1,0 +1,256 @@
+"""The host's part of a GPU call: the kernel's arguments, its grid, and its launch.
+
+Triton's own launch spends tens of microseconds on finding the compiled kernel that fits the arguments. So it makes only
+the first launch of each specialisation, and later ones go straight to the compiled kernel that it returned.
+"""
+
+import re
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from math import gcd
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.compiler import CompiledKernel
+
+from ...core.layout import ITEMSIZE, Array
+from ...core.plan import Plan, magnitude, phases
+from .. import REAL_SIZE, gate
+from .. import job as j
+from ..spec import ArraySpec, Operand, Spec
+from .backward import BACKWARD_RUNS
+from .forward import ANY_ALIGNMENT, fused_kernel, rotate_kernel
+from .helpers import ACROSS_HEADS, ADD_ONE, E4M3, E5M2, NORM
+
+THREADS_PER_PROGRAM = 128
+MAX_HEAD_DIM = 4096
+"""A program holds whole heads in registers."""
+FEW_TOKENS = 64
+"""Up to this many tokens, full tiles would leave most of a GPU idle, so each token gets programs of its own."""
+_PAIRS_PER_TILE = 1024
+"""Tokens times pairs in a full tile: a 128-bit load of half precision for each thread."""
+_PROGRAMS = 1024
+"""Heads are spread over more programs until there are about this many: eight for each multiprocessor of an H100."""
+_FLOAT8 = {"float8_e4m3fn": E4M3.value, "float8_e5m2": E5M2.value}
+
+OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
+"""`debug` keeps the kernel's assertions. By itself it would also add one to every 32-bit sum and product."""
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+def phase_table(plan: Plan) -> NDArray[np.int64]:
+    """What the kernel reads at `phases_ptr`."""
+    return np.stack([field.view(np.int64) for field in phases(plan.text)], axis=1)
+
+
+class Kernel:
+    """One launch for every two operands, or for q, k and v with a cache."""
+
+    phases: Array = None
+    """`phase_table` on the device. It must be set before `run`."""
+
+    def __init__(self, spec: Spec, is_rocm: bool) -> None:
+        form, step = j.Format(spec), 3 if spec.slots else 2
+        self._job, self._pack, self._admit = form.start(), form.pack, gate.compiled()
+        groups = [spec.operands[i : i + step] for i in range(0, len(spec.operands), step)]
+        self._launches = [_Launch(_Arguments(spec, form, operands), is_rocm) for operands in groups]
+
+    @staticmethod
+    def weight_grad_rows(tokens: int, head_dim: int, by_head: bool) -> int:
+        """A row for each program. Programs that take different heads can share a row that has a place for each head."""
+        tiles = tokens if tokens <= FEW_TOKENS else -(-tokens // _tokens_per_tile(_width(-(-head_dim // 2))))
+        return tiles * (1 if by_head else int(BACKWARD_RUNS.value))
+
+    def run(self, words: Sequence[int], arrays: tuple[Array, ...], checked: bool) -> bool:
+        job = self._job + self._pack(id(arrays), *words)
+        if checked:
+            memoryview(job).cast("q")[j.CHECKED] = True
+        if not self._admit(job):
+            return False
+        for launch in self._launches:
+            launch.run(job, arrays, self.phases)
+        return True
+
+
+class _Launch:
+    """Reads one launch's arguments from each call's job, and keeps the kernels that Triton compiled for them."""
+
+    _COMPUTED = ("phases_ptr", "tokens", "blocks_per_program", "TOKENS", "HEADS", "ALIGN", "TABLE_ALIGN")
+
+    def __init__(self, arguments: "_Arguments", is_rocm: bool) -> None:
+        self._arguments, names = arguments, arguments.kernel.arg_names
+        self._options = OPTIONS | {"num_warps": THREADS_PER_PROGRAM // (64 if is_rocm else 32)}
+        # Only for the releases whose launchers were read. On ROCm, Triton also specialises on each storage's size.
+        self._may_keep = (3, 2) <= _RELEASE <= (3, 9) and not is_rocm
+        self._kept: dict[tuple[object, ...], Any] = {}
+        # Before 3.3 a compiled kernel does not take the constants, which are the last arguments.
+        self._taken = slice(sum(not name.isupper() for name in names) if _RELEASE < (3, 3) else None)
+
+        # A call lines up the words that it reads, the fixed values and the computed ones, and picks from that row.
+        indices = sorted(set(arguments.words.values()))
+        self._read = struct.Struct("".join(f"{8 * (b - a - 1)}xq" for a, b in pairwise([-1, *indices]))).unpack_from
+        fixed = {name: None if name.endswith("_ptr") else 0 for name in (*names, "v_heads")} | arguments.fixed
+        self._fixed = tuple(fixed.values())
+        column = {name: len(indices) + i for i, name in enumerate((*fixed, *self._COMPUTED))}
+        column |= {name: indices.index(index) for name, index in arguments.words.items()}
+
+        def picker(names: Sequence[str]) -> Any:
+            return itemgetter(*[column[name] for name in names])
+
+        self._in_order = picker(names)
+        self._sizes = picker(["batch", "length", "q_heads", "k_heads", "v_heads"])
+        self._strides = picker([name for name in names if re.fullmatch(r"[qkv]_\w+_stride", name)])
+        self._addresses = picker([name for name in arguments.arrays if name not in ANY_ALIGNMENT])
+        self._table_strides = None
+        if "cos_ptr" in arguments.arrays:
+            axes = ("pair", "row", "token", "head")
+            self._table_strides = picker([f"{table}_{axis}_stride" for axis in axes for table in ("cos", "sin")])
+
+    def run(self, job: bytearray, arrays: Sequence[Array], phases: Array) -> None:
+        arguments, row = self._arguments, self._read(job) + self._fixed
+        batch, length, q_heads, k_heads, v_heads = self._sizes(row)
+        tokens = batch * length
+        tile = tile_tokens, tile_heads = arguments.small_tile if tokens <= FEW_TOKENS else arguments.full_tile
+        tiles = -(-tokens // tile_tokens)
+        blocks = -(-q_heads // tile_heads + -k_heads // tile_heads + -v_heads // tile_heads)
+        if not (tiles and blocks):
+            return
+        blocks_per_program = -(-blocks // (arguments.runs or -(-_PROGRAMS // tiles)))
+        grid = tiles, -(-blocks // blocks_per_program), 1
+
+        align, table_align = gcd(16, *self._strides(row)), 0
+        if self._table_strides:
+            strides = self._table_strides(row)
+            table_align = gcd(16, *strides[2:]) if strides[:2] == arguments.table_item_sizes else 0
+        values = self._in_order((*row, phases.data_ptr(), tokens, blocks_per_program, *tile, align, table_align))
+
+        # All that differs between calls and that Triton specialises on: the constants, and which pointers are aligned.
+        addresses = self._addresses(row)
+        key = tile, align, table_align, gcd(16, *addresses) == 16 or tuple([a % 16 == 0 for a in addresses])
+        if (compiled := self._kept.get(key)) is not None:
+            compiled[grid](*values[self._taken])  # on the current stream
+            return
+        compiled = arguments.kernel[grid](*arguments.with_arrays(values, arrays, phases), **self._options)
+        if self._may_keep and isinstance(compiled, CompiledKernel):  # the interpreter has none
+            self._kept[key] = compiled
+
+
+class _Arguments:
+    """Where each argument comes from, by its name, for one launch on q, or q and k, or q, k and v."""
+
+    def __init__(self, spec: Spec, form: j.Format, operands: Sequence[Operand]) -> None:
+        self._spec, self._format = spec, form
+        sizes = form.block(operands[0].x) + j.SIZE
+        self.words = {"offset": form.offset_at, "batch": sizes + j.B, "length": sizes + j.S}
+        """Indices into the job."""
+        self.arrays: dict[str, int] = {}
+        """For the pointers among `words`: indices into the call's arrays."""
+        self.fixed: dict[str, Any] = {}
+        """Values that every call shares. An argument that is in neither is None if it is a pointer, and otherwise 0."""
+        is_plain = not (spec.slots or spec.sources.cos or any(operand.norm for operand in operands))
+        self.kernel = rotate_kernel if is_plain else fused_kernel
+
+        for name, operand in zip("qkv", operands, strict=False):
+            self._add_operand(name, operand)
+        self._add_sources()
+        self._add_tiles(operands)
+        if spec.slots:
+            self._add_array("slots", spec.slots, ("row", "token"))
+            pool = form.block(operands[1].out) + j.SIZE
+            self.words |= {"pages": pool + j.B, "page_size": pool + j.S}
+            self.fixed["V_HEAD_DIM"] = operands[2].x.shape[-1]
+
+    def with_arrays(self, values: Sequence[Any], arrays: Sequence[Array], phases: Array) -> list[Any]:
+        """The arguments with arrays in the place of addresses, so that Triton can see their dtypes."""
+        named = dict(zip(self.kernel.arg_names, values, strict=True), phases_ptr=phases)
+        for name, i in self.arrays.items():
+            is_float8 = self._spec.arrays[i].dtype in _FLOAT8  # Triton refuses such pointers on older devices
+            named[name] = triton.reinterpret(arrays[i], tl.uint8) if is_float8 else arrays[i]
+        return list(named.values())
+
+    def _add_array(self, name: str, array: ArraySpec | None, axes: Sequence[str] = ("row", "token", "head")) -> None:
+        """`axes` names its strides along b, s, h and d; an empty name skips one."""
+        if array is not None:
+            block = self._format.block(array)
+            self.arrays[f"{name}_ptr"], self.words[f"{name}_ptr"] = self._spec.arrays.index(array), block + j.ADDRESS
+            self.words |= {f"{name}_{axis}_stride": block + j.STRIDE + i for i, axis in enumerate(axes) if axis}
+
+    def _add_operand(self, name: str, operand: Operand) -> None:
+        for suffix, array in (("", operand.x), ("_out", operand.out), ("_input", operand.normalised)):
+            self._add_array(name + suffix, array)
+        self.words[f"{name}_heads"] = self._format.block(operand.x) + j.SIZE + j.H
+        self.fixed[f"{name.upper()}_FLOAT8"] = _FLOAT8.get(operand.out.dtype, 0)
+        if isinstance(operand.scale, ArraySpec):
+            self._add_array(f"{name}_scale", operand.scale, ())
+        else:
+            self.fixed[f"{name}_scale_bits"] = self._bits(operand.scale)
+        if norm := operand.norm:
+            flags = NORM.value + ADD_ONE.value * norm.add_one + ACROSS_HEADS.value * norm.across_heads
+            self.fixed |= {f"{name.upper()}_NORM": flags, f"{name}_eps_bits": self._bits(norm.eps)}
+            self._add_array(f"{name}_weight", norm.weight, () if norm.across_heads else ("", "", "head"))
+            self._add_array(f"{name}_weight_grad", operand.weight_grad, ())
+            if norm.weight:
+                self.fixed[f"{name.upper()}_WEIGHT_BY_HEAD"] = norm.across_heads or "h" in norm.weight.layout
+            if norm.weight and norm.across_heads:
+                self.fixed[f"{name}_weight_head_stride"] = operand.x.shape[-1] * ITEMSIZE[norm.weight.dtype]
+
+    def _add_sources(self) -> None:
+        spec, sources, plan = self._spec, self._spec.sources, self._spec.plan
+        self._add_array("positions", spec.places, ("row", "token", "axis"))
+        for name, array in (("offsets", sources.offset), ("cu_seqlens", sources.cu_seqlens)):
+            if array:
+                self._add_array(name, array, ())
+                self.words[f"{name}_stride"] = self._format.block(array) + j.STRIDE + j.S
+                self.words[f"{name}_count"] = self._format.block(array) + j.SIZE + j.S
+        for name, array in (("cos", sources.cos), ("sin", sources.sin)):
+            self._add_array(name, array, ("row", "token", "head", "pair"))
+        self.table_item_sizes = tuple([ITEMSIZE[table.dtype] for table in (sources.cos, sources.sin) if table])
+        ends = [*accumulate(plan.blocks(spec.pairs))] or [0]
+        self.fixed |= {
+            "magnitude_bits": self._bits(magnitude(plan)),
+            "PER_AXIS": sources.coords is not None,
+            "SIGN": plan.sign if sources.cos else 1,  # phases carry their own
+            "TABLES_BY_HEAD": spec.has_tables_by_head,
+            "START": plan.start,
+            "PAIRS": spec.pairs,
+            "BLOCKS": 0 if plan.pairing == "adjacent" else len(ends),
+            "BLOCK_ENDS": sum(end << 16 * i for i, end in enumerate(ends)),
+        }
+
+    def _add_tiles(self, operands: Sequence[Operand]) -> None:
+        """Tile sizes follow from the shapes, so no call waits for autotuning."""
+        q, size = operands[0], ITEMSIZE[self._spec.dtype]
+        norms = [operand.norm for operand in operands if operand.norm]
+        across_heads, backward = any(n.across_heads for n in norms), any(operand.normalised for operand in operands)
+        width = _width(-(-q.x.shape[-1] // 2) if backward else self._spec.pairs)
+        real = tl.float64 if size == 8 else tl.float32
+        self.fixed |= {"HEAD_DIM": q.x.shape[-1], "INPLACE": q.out is q.x, "REAL": real, "WIDTH": width}
+
+        # Eight wide loads in flight for each thread; fewer where a norm or float8 needs the registers.
+        loads = 2 if backward or any(operand.out.dtype in _FLOAT8 for operand in operands) else 4 if norms else 8
+        self.full_tile = _tokens_per_tile(width), max(loads // size // max(width // _PAIRS_PER_TILE, 1), 1)
+        """The tokens and heads that a program takes at a time."""
+        self.small_tile = 1, max((_PAIRS_PER_TILE if across_heads else THREADS_PER_PROGRAM) // width, 1)
+        """The same for few tokens: a pair for each thread, unless one program must take all of a token's heads."""
+        self.runs: int | None = 1 if across_heads else BACKWARD_RUNS.value if backward else None
+        """The most programs that share a token's heads, where that is not free to choose."""
+        if self._spec.has_tables_by_head:  # a program loads the tables of one block of heads
+            self.runs = sum(operand.x.shape[operand.x.layout.find("h")] for operand in operands)
+
+    def _bits(self, value: float) -> int:
+        """A float argument, as the bits of the float that the kernel computes in."""
+        return j.float_bits(value) if REAL_SIZE[self._spec.dtype] == 8 else int(np.float32(value).view(np.int32))
+
+
+def _width(pairs: int) -> int:
+    """The pairs along a tile's last axis."""
+    return max(int(triton.next_power_of_2(pairs)), 16)
+
+
+def _tokens_per_tile(width: int) -> int:
+    return max(_PAIRS_PER_TILE // width, 1)
