@@ -7,6 +7,7 @@ from types import ModuleType
 from . import axes, flat, positions, scaling, weights
 from .configs.description import ConfigError
 from .diagnosis import diagnose, diagnose_arrays
+from .distances import Distances
 from .kv_cache import KVCache
 from .norm import RMSNorm
 from .rope import Rope, rotate
@@ -15,6 +16,7 @@ from .rope import Rope, rotate
 # `import *` skips them.
 __all__ = [
     "ConfigError",
+    "Distances",
     "KVCache",
     "RMSNorm",
     "Rope",

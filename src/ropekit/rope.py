@@ -14,6 +14,7 @@ from .core.call import NO_SOURCES, Call, Sources, Store, as_norms, as_outs, spli
 from .core.layout import Array
 from .core.plan import MAX_HEAD_DIM, Angles, Plan, check_pairing
 from .core.scalars import integer, positive, store
+from .distances import Distances
 from .kv_cache import KVCache
 from .norm import RMSNorm
 from .scaling import Scaling, head_frequencies
@@ -299,6 +300,34 @@ class Rope(RopeFields):
         plan = Plan(new.pairing, new.start, 1, new.angles, old.angles)
         offset, sources = _sources(positions, coords, offset, None)
         result: X = backends.of((x,)).run(Call((x,), plan, layout, offset, sources, inplace))[0]
+        return result
+
+    def attend(
+        self, q: X, k: X, v: X, *, layout: str, distances: Distances, offset: Array = 0, scale: float | None = None
+    ) -> X:
+        """Causal attention on PyTorch tensors, with far distances shortened. Gradients reach `q`, `k` and `v`.
+
+        `q` and `k` are as this `Rope` rotated them, at consecutive positions. The queries are the last of the keys'
+        tokens. `k` and `v` may have fewer heads, and `v` another head size.
+
+        Args:
+            offset: The first key's position: an int, or one for each batch row. Keys at negative positions are left
+                padding, and queries there get zeros.
+            scale: Multiplies the scores. By default `softmax_factor / sqrt(head_dim)`.
+
+        >>> import torch
+        >>> rope, (q, k, v) = Rope(4), torch.randn(3, 1, 2, 100, 4)
+        >>> rope.attend(*rope(q, k, layout="bhsd"), v, layout="bhsd", distances=Distances(32)).shape
+        torch.Size([1, 2, 100, 4])
+        """
+        from .backends.torch.attend import Attention, checked_attend  # imports PyTorch
+
+        if not isinstance(distances, Distances):
+            raise TypeError(f"distances must be a ropekit.Distances, got {distances!r}")
+        if self._plans is None:
+            self._need_length()
+        scale = self.softmax_factor / self.head_dim**0.5 if scale is None else positive("scale", scale)
+        result: X = checked_attend(q, k, v, layout, offset, self.head_dim, Attention(distances, self.shift, scale))
         return result
 
     def cos_sin(self, positions: Array = None, *, coords: Array = None, dtype: Any = None) -> tuple[Array, Array]:

@@ -33,6 +33,9 @@ except (ImportError, AttributeError):
 
 _TELLS_EXPORT = hasattr(torch.compiler, "is_exporting")  # since PyTorch 2.7
 
+# The CPU's one fused attention that returns the log-sum-exp of its scores, though with no gradient. None if it is gone.
+CPU_FLASH: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+
 
 def is_watched() -> object:
     """Whether anything may be following PyTorch's operations, and so would miss a kernel's direct launch."""
