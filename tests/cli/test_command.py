@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from matplotlib.figure import Figure
+from safetensors.numpy import load_file, save_file
 
+from ropekit.cli.plot import FORMATS
 from tests.cli.running import LLAMA, folder, refusal, run
 from tests.configs.gguf_files import write
 
@@ -90,3 +92,23 @@ def test_the_examples_in_the_docs_print_what_they_show(tmp_path, monkeypatch):
     for line, printed in examples:
         assert run(*shlex.split(line))[1:] == (printed, "")
     assert Path("wavelengths.png").exists()
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.npz", "a.safetensors", "a.png", "a.svg", "a.pdf"])
+def test_a_command_replaces_its_own_output_and_no_other_file(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(folder(tmp_path))
+    Path("a.json").write_text(json.dumps(LLAMA))
+    np.savez("a.npz", x=np.ones(3), positions=np.ones(3), expected=np.ones(3))
+    save_file({"weight": np.ones(3)}, "a.safetensors")
+    command = "plot" if name.endswith(FORMATS) else "vectors"
+    if command == "plot":
+        Figure().savefig(name)
+    content = Path(name).read_bytes()
+    assert f"{name}: exists, and is not an output of" in refusal(command, "a.json", "-o", name)
+    assert Path(name).read_bytes() == content
+
+    Path(name).write_bytes(b"")  # as mktemp leaves it
+    assert run(command, "config.json", "-o", name).status == 0
+    content = Path(name).read_bytes()
+    assert run(command, "config.json", "-o", name, "--base", 7).status == 0
+    assert Path(name).read_bytes() != content

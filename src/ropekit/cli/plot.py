@@ -22,6 +22,9 @@ from .model import Model, depends_on_length, grouped, rotary_dim, wavelengths
 from .terminal import CommandError, plain, write_output
 
 FORMATS = (".png", ".svg", ".pdf")
+_MARK = "Drawn by ropekit plot"
+"""All three formats store their creator as plain text."""
+_LARGEST_PICTURE = 2**24
 _STYLE = {
     "text.parse_math": False,  # a name may hold a dollar sign
     "font.size": 9,
@@ -48,8 +51,13 @@ class _Curve:
 def save(models: Sequence[Model], length: int | None, path: Path) -> None:
     picture = io.BytesIO()
     with style.context(["default", _STYLE]):
-        draw(models, length).savefig(picture, format=path.suffix[1:].lower(), dpi=120)
-    write_output(path, picture.getvalue())
+        draw(models, length).savefig(picture, format=path.suffix[1:].lower(), dpi=120, metadata={"Creator": _MARK})
+    write_output(path, picture.getvalue(), "plot", _is_own_picture)
+
+
+def _is_own_picture(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(_LARGEST_PICTURE)
 
 
 def draw(models: Sequence[Model], length: int | None) -> Figure:

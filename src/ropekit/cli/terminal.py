@@ -1,7 +1,7 @@
 """Errors for the user, and text that is safe to print."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -53,8 +53,13 @@ def check_output(path: Path, suffixes: tuple[str, ...]) -> None:
         raise CommandError(f"{path}: the output's name must end in one of {', '.join(suffixes)}")
 
 
-def write_output(path: Path, content: bytes) -> None:
+def write_output(path: Path, content: bytes, command: str, is_own: Callable[[Path], bool]) -> None:
+    """Replaces a file only if it is empty, or if `is_own` knows it as an earlier output of this command."""
     try:
+        if path.is_file() and path.stat().st_size and not is_own(path):
+            raise CommandError(
+                f"{path}: exists, and is not an output of `ropekit {command}`. Choose another name, or delete it first"
+            )
         path.write_bytes(content)
     except FileNotFoundError:
         raise CommandError(f"{path}: the folder {path.parent} does not exist") from None

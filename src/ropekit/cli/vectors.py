@@ -9,7 +9,7 @@ from ..diagnosis.dumps.tolerance import TOLERANCES, float32_error
 from ..diagnosis.dumps.vectors import make_inputs
 from ..rope import Rope
 from . import array_files
-from .terminal import write_output
+from .terminal import CommandError, write_output
 
 
 def save(rope: Rope, length: int, layout: str, path: Path) -> str:
@@ -30,8 +30,17 @@ def save(rope: Rope, length: int, layout: str, path: Path) -> str:
         "tolerance_per_position": float(f"{longest_pair * float32_error(fixed.frequencies()).max(initial=0.0):.2g}"),
     }
     arrays = {"x": x, "positions": positions, "expected": expected.astype(np.float32)}
-    write_output(path, array_files.write(path, arrays, info))
+    write_output(path, array_files.write(path, arrays, info), "vectors", _is_vectors_file)
     return (
         f"{path}: x and expected {x.shape} in float32 and layout {layout}; "
         f"positions {positions.shape} in {positions.dtype}, from {positions.min():,} to {positions.max():,}"
     )
+
+
+def _is_vectors_file(path: Path) -> bool:
+    """One to which a port has added its own output no longer counts."""
+    try:
+        file = array_files.read(str(path))
+    except CommandError:
+        return False
+    return bool(file.info) and set(file.arrays) == {"x", "positions", "expected"}
