@@ -7,7 +7,7 @@ import pytest
 from ropekit import KVCache, RMSNorm, Rope, rotate
 from tests import oracle
 from tests.cases import CASES
-from tests.runners import assert_near
+from tests.runners import assert_near, position_gradient
 
 jax = pytest.importorskip("jax", reason="needs JAX")
 jnp = jax.numpy
@@ -56,11 +56,10 @@ def test_a_rope_may_be_a_static_argument_with_traced_fractions():
         assert_near(fn(rope, X, ids), truth)
 
 
-def test_the_gradient_is_the_rotation_turned_backward_and_positions_get_one_too():
+def test_the_gradient_is_the_rotation_turned_backward_and_reaches_float_positions():
     of_x, of_ids = jax.grad(lambda x, ids: ROPE(x, layout="bshd", positions=ids).sum(), (0, 1))(X, jnp.arange(8.0))
     assert_near(of_x, oracle.rotated(np.ones_like(X), -np.arange(8)[:, None]))
-    a, b = np.split(oracle.rotated(X, np.arange(8)[:, None]), 2, -1)  # a pair (a, b) moves along (-b, a)
-    assert_near(of_ids, ((a - b) * Rope(8).frequencies()).sum((0, 2, 3)), 1e-4)
+    assert_near(of_ids, position_gradient(X, np.arange(8)), 1e-5)
 
 
 def test_gradients_reach_tables():

@@ -5,14 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ..core.call import PLACES, Call, Sources, as_numbers, converted, present
-from ..core.checks import check_call, check_position, check_values
+from ..core.call import Call, Sources, converted, present
 from ..core.layout import Array
 from ..core.plan import parse
 from ..norm import RMSNorm
-from . import formula
+from . import formula, immutable
 
 
 class _JaxArrays(formula.Arrays):
@@ -22,25 +20,9 @@ class _JaxArrays(formula.Arrays):
         return jax.lax.optimization_barrier(table)
 
 
-class _HostArrays(formula.Arrays):
-    xp = np
-
-
 def run(call: Call) -> tuple[Array, ...]:
-    if call.store is not None:
-        raise TypeError("rotate_and_cache cannot be used on JAX arrays, which are immutable: use the call and .at[]")
-    if call.inplace or call.outs is not None:
-        argument = "inplace=True" if call.inplace else "out"
-        raise ValueError(f"{argument} cannot be used on JAX arrays, which are immutable: leave it out")
-    call = converted(call, _as_array)
-    check_position("offset", call.offset)
-    check_call(call)
-    check_values(call, _is_on_host)
+    call = immutable.prepared(converted(call, _stack_tracers), "JAX", jax.Array, _is_on_host)
     sources = present(call.sources)
-    for name in (*PLACES, "offset"):
-        if isinstance(sources.get(name), np.ndarray):  # JAX would cut 64 bits to 32 on the way in
-            with np.errstate(invalid="ignore"):
-                sources[name] = formula.split(_HostArrays(), sources[name])
     norms = call.norms or ()
     options = tuple(norm and (norm.eps, norm.add_one, norm.across_heads) for norm in norms)
     weights = [norm and norm.weight for norm in norms]
@@ -56,21 +38,13 @@ def compact(x: Array) -> Array:
     return x
 
 
-def _as_array(name: str, array: Any) -> Array:
-    if isinstance(array, jax.Array):
-        return array
-    if name == "x":
-        raise TypeError(f"arrays must be of one kind, got a JAX array and a {type(array).__name__}")
-    if name == "by" and isinstance(array, int | float | np.integer | np.floating):
-        check_position(name, array)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
-        return jnp.asarray(array)
-    return as_numbers(name, array)
+def _stack_tracers(name: str, value: Any) -> Any:
+    """NumPy cannot read a list of traced numbers."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if is_traced and name != "x" else value
 
 
 def _is_on_host(array: Array) -> bool:
-    if isinstance(array, np.ndarray):
-        return True
     return not isinstance(array, jax.core.Tracer) and all(device.platform == "cpu" for device in array.devices())
 
 
