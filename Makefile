@@ -1,4 +1,4 @@
-# The GPU targets use the Python that they find, and install nothing. The others set up .venv themselves.
+# The GPU and vLLM targets use the Python that they find, and install nothing. The others set up .venv themselves.
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -13,7 +13,7 @@ QUICK := $(filter-out tests/test_docs.py tests/test_docstrings.py tests/test_pro
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-sweeps test-all quick lint demo bench chart test-gpu bench-gpu
+.PHONY: test test-sweeps test-all quick lint demo bench chart test-gpu bench-gpu test-vllm
 
 # Bytecode is compiled on every core, where pip would use one. As in pip, a file that does not compile is passed over.
 .venv/ready: pyproject.toml requirements-dev.txt
@@ -56,3 +56,6 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+test-vllm:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest tests/vllm $(ARGS)
