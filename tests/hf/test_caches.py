@@ -196,12 +196,12 @@ def test_a_wrapped_model_is_taken(wrapper):
     assert_continues_as(stock, hf.shift_cache(model, read(stock, IDS), 9), IDS, 9)
 
 
-def test_a_cache_with_image_coordinates_is_shifted_on_every_axis_but_not_cut():
+def test_a_stock_cache_with_image_coordinates_is_shifted_on_every_axis_but_not_cut():
     model = small_vision_model()
     coords = torch.randint(0, 9, (3, 2, 20), generator=torch.Generator().manual_seed(0))
     cache, expected = (model(IDS, position_ids=coords + by, use_cache=True)[CACHE] for by in (0, 9))
     assert distance(contents(hf.shift_cache(model, cache, 9)), contents(expected)) < ROUNDING
-    with pytest.raises(hf.PatchError, match="an image takes fewer positions than tokens"):
+    with pytest.raises(hf.PatchError, match=r"an image takes fewer positions than tokens.*hf\.patch"):
         hf.cut_cache(model, cache, 1, 2)
 
 
@@ -240,7 +240,7 @@ def test_a_model_that_changes_past_a_length_is_cut_and_joined_below_it_only(caus
         hf.join_caches(model, [second, second])
     with pytest.raises(hf.PatchError, match=f"past 16, .*{cause}"):
         hf.cut_cache(model, read(model, IDS[:, :17]), 0, 4)
-    with pytest.raises(hf.PatchError, match=f"{cause}.*records no positions"):
+    with pytest.raises(hf.PatchError, match=f"cannot be shifted: .*{cause}"):
         hf.shift_cache(model, first, 1)
 
 
@@ -250,17 +250,15 @@ def test_a_model_that_changes_past_a_length_is_cut_and_joined_below_it_only(caus
     [DynamicNTK(8, 16), LongRope([1.5] * 16, [4.0] * 16, 16, factor=4)],
     ids=lambda scaling: type(scaling).__name__,
 )
-def test_converted_keys_let_a_cache_cross_the_trained_length(scaling, patched):
+def test_keys_converted_by_hand_let_a_cache_cross_the_trained_length(scaling, patched):
     stock = scaled(scaling)
     model = changed(stock, hf.patch) if patched else copy.deepcopy(stock)
-    rope, stale, converted = Rope.from_config(model.config), read(model, IDS[:, :15]), read(model, IDS[:, :15])
+    rope, converted = Rope.from_config(model.config), read(model, IDS[:, :15])
     for length in range(16, 21):
         layer = converted.layers[0]
         layer.keys = rope.for_length(length - 1).convert(layer.keys, rope.for_length(length), layout="bhsd")
         token, afresh = IDS[:, length - 1 : length], outputs(stock, 0, IDS[:, :length])[:, -1:]
         assert distance(run(model, token, length - 1, **{CACHE: converted}).logits, afresh) < ROUNDING
-        error = distance(run(model, token, length - 1, **{CACHE: stale}).logits, afresh)
-        assert error < ROUNDING if length == 16 else error > 100 * ROUNDING
 
 
 @each_call

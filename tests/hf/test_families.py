@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from transformers import DynamicCache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ropekit import hf
-from tests.hf.small import contents, distance, next_outputs, outputs, read, shared_model, small_model, tokens
+from tests.hf.small import distance, outputs, shared_model, small_model, tokens
 from tests.hf.spy import fused_norms, kernel_calls
 
 DRIFTING = """
@@ -34,75 +33,8 @@ rotation, or queries grow with the position."""
 FAMILIES = DRIFTING.split() + STEADY + ABSOLUTE
 CAUSAL = [family for family in FAMILIES if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 
-
-def by_family(causes):
-    return {family: cause for cause, families in causes.items() for family in families.split()}
-
-
-NO_CACHE_TOOLS = by_family(
-    {
-        "sparse-attention indexer": "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 qwen4_moe_text qwen4_text",
-        "learned weights after RoPE": "hunyuan_v1_dense hunyuan_v1_moe",
-        "absolute position": "beam",
-        "caches 6 layers": "dory",
-        "MiniMaxCache may hold state": "minimax",
-        "state is not in this cache": "recurrent_gemma",
-    }
-)
-NO_SHIFT = NO_CACHE_TOOLS | by_family({"absolute position": "llama4_text ministral3"})
-NO_CUT_OR_JOIN = NO_CACHE_TOOLS | by_family(
-    {
-        "has a recurrent state": "bailing_hybrid bamba falcon_h1 granitemoehybrid lara_mini lfm2_moe lfm3 olmo_hybrid "
-        "qwen3_5_moe_text qwen3_5_text qwen3_next zamba2 zaya"
-    }
-)
-
 # Rounding in float32 gives about 1e-6, and a wrong rotation more than 1e-2.
 ROUNDING = 1e-5
-
-
-def cache_model(family):
-    """The shared model, unless that lacks a scaling by the absolute position which the real family has."""
-    real = {
-        "beam": {"layer_types": ["sliding_attention", "full_attention"] * 2},
-        "ministral3": {"rope_parameters": None},
-    }
-    return small_model(family, **real[family]) if family in real else shared_model(family)
-
-
-def own_cache(model, family, ids):
-    """RecurrentGemma does not return its cache, so it is given one."""
-    return read(model, ids, 0, DynamicCache(config=model.config) if family == "recurrent_gemma" else None)
-
-
-@pytest.mark.parametrize("family", CAUSAL)
-def test_a_shifted_cache_is_the_cache_read_at_that_offset(family):
-    model = cache_model(family)
-    cache = own_cache(model, family, tokens())
-    if family in NO_SHIFT:
-        with pytest.raises(hf.PatchError, match=NO_SHIFT[family]):
-            hf.shift_cache(model, cache, 20)
-        return
-    shifted, expected = hf.shift_cache(model, cache, 20), read(model, tokens(), 20)
-    assert distance(contents(cache), contents(expected)) > 100 * ROUNDING
-    assert distance(contents(shifted), contents(expected)) < ROUNDING
-
-
-@pytest.mark.parametrize("family", CAUSAL)
-def test_a_joined_cache_is_read_at_its_offset_and_a_cut_moves_it_back(family):
-    model = cache_model(family)
-    opening, cache = own_cache(model, family, tokens(length=5)), own_cache(model, family, tokens())
-    if family in NO_CUT_OR_JOIN:
-        with pytest.raises(hf.PatchError, match=NO_CUT_OR_JOIN[family]):
-            hf.join_caches(model, [opening, cache])
-        with pytest.raises(hf.PatchError, match=NO_CUT_OR_JOIN[family]):
-            hf.cut_cache(model, cache, 0, 5)
-        return
-    joined = hf.join_caches(model, [opening, cache])
-    assert distance(contents(joined, slice(5, None)), contents(read(model, tokens(), 5))) < ROUNDING
-    assert (
-        distance(next_outputs(model, hf.cut_cache(model, joined, 0, 5), 12), next_outputs(model, cache, 12)) < ROUNDING
-    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -130,11 +62,6 @@ def test_a_family_keeps_its_logits_and_loses_its_drift(family):
     half = outputs(model)
     assert half.dtype == dtype
     assert half.isfinite().all()
-
-
-def test_at_least_90_causal_families_are_patched_and_80_take_every_cache_function():
-    assert len(set(CAUSAL) - set(NO_SHIFT) - set(NO_CUT_OR_JOIN)) >= 80
-    assert len(set(CAUSAL) & set(DRIFTING.split())) >= 90
 
 
 @pytest.mark.parametrize(

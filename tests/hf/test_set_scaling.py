@@ -2,14 +2,29 @@
 
 import copy
 import math
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 
 from ropekit import Rope, hf
-from ropekit.scaling import NTK, Divisors, DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
-from tests.hf.small import distance, outputs, shared_model, small_model, small_vision_model
+from ropekit.scaling import (
+    NTK,
+    Divisors,
+    DynamicNTK,
+    Frequencies,
+    Linear,
+    Llama3,
+    LongRope,
+    Proportional,
+    Scaling,
+    SteppedNTK,
+    Yarn,
+)
+from tests.hf.small import distance, outputs, shared_model, small_model, small_vision_model, tokens
+from tests.sweeps import sampled
 
 LONGROPE = LongRope([1 + i / 16 for i in range(16)], [2.0 + i for i in range(16)], 16, factor=4)
 DEEPSEEK_YARN = Yarn(40, 16, attention_factor=1.0, softmax_factor=(0.1 * math.log(40) + 1) ** 2)
@@ -66,6 +81,100 @@ def test_the_model_equals_one_loaded_afresh_and_the_config_reads_back(family, sc
     assert torch.equal(outputs(patched, 30), outputs(afresh, 30))
 
 
+@dataclass(frozen=True)
+class Floor(Scaling):
+    least: float
+
+    def scale(self, frequencies, base):
+        return np.maximum(frequencies, self.least)
+
+
+FIXED = [
+    ("llama", NTK(4), None),
+    ("llama", Divisors([1 + i / 4 for i in range(16)], attention_factor=1.25), None),
+    ("llama", Frequencies([1 / (1 + i) for i in range(16)]), None),
+    ("llama", Floor(0.05), 500),
+    ("llama", None, 500),
+    ("llama", Yarn(4, 64), 500),
+    ("phi3", Yarn(4, 64), None),
+    ("phimoe", Floor(0.05), None),
+    ("gpt_neox", Floor(0.5), None),
+    ("gpt_oss", NTK(4), None),
+    ("ministral3", NTK(4), None),
+    ("deepseek_v3", NTK(4), 500),
+    ("gemma3_text", NTK(4), 500),
+    ("qwen3_vl_text", Floor(0.05), None),
+]
+
+
+@pytest.mark.parametrize(("family", "scaling", "base"), sampled(FIXED, 3, always=FIXED[:5]), ids=lambda x: str(x)[:12])
+def test_any_fixed_scaling_and_base_reach_the_model_that_transformers_loads(family, scaling, base, tmp_path):
+    model = model_of(family)
+    own = Rope.from_config(model.config, layer=3)
+    wanted = replace(own, scaling=scaling, base=base or own.base)
+    hf.patch(model)
+    hf.set_scaling(model, scaling, base=base)
+    afresh = reloaded(model, tmp_path)
+    rotary, prefix = afresh.base_model.rotary_emb, "full_attention_" if family == "gemma3_text" else ""
+    assert np.allclose(getattr(rotary, f"{prefix}inv_freq"), wanted.frequencies(), rtol=1e-6, atol=0)
+    assert getattr(rotary, f"{prefix}attention_scaling") == pytest.approx(wanted.attention_factor)
+    assert distance(outputs(model, 30), outputs(afresh, 30)) < 1e-5
+    assert distance(outputs(model, 2**24), outputs(afresh, 30)) < 1e-5
+
+
+def test_none_removes_a_saved_proportional_scaling(tmp_path):
+    model = model_of()
+    hf.set_scaling(model, Proportional(0.5))
+    model = reloaded(model, tmp_path)
+    hf.set_scaling(model, None)
+    assert torch.equal(outputs(model), outputs(shared_model()))
+
+
+def test_none_keeps_what_the_user_has_edited_since():
+    model = model_of()
+    hf.set_scaling(model, Linear(2))
+    model.config.max_position_embeddings = 5000
+    hf.set_scaling(model, None)
+    assert (model.config.max_position_embeddings, model.config.rope_parameters["rope_type"]) == (5000, "default")
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.model], ids=["whole", "decoder"])
+def test_another_model_with_the_same_config_object_is_unchanged(part, tmp_path):
+    model = model_of()
+    other = type(model)(model.config).eval()
+    before = state(other)
+    hf.set_scaling(part(model), Yarn(4, 2048))
+    assert state(other) == before
+    assert torch.equal(outputs(model, 30), outputs(reloaded(model, tmp_path), 30))
+    assert Rope.from_config(tmp_path).scaling == Yarn(4, 2048)
+
+
+def test_an_adapter_cannot_lose_its_scaling_and_the_advice_keeps_it(tmp_path):
+    def adapted(model):
+        return get_peft_model(model, LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")).eval()
+
+    steps, base = r"PEFT saves an adapter.*save_pretrained\(folder\)", reloaded(model_of(), tmp_path / "base")
+    with pytest.raises(hf.PatchError, match=steps):
+        hf.set_scaling(adapted(copy.deepcopy(base)), Linear(4))
+    hf.set_scaling(base, Linear(4))
+    unsaved = adapted(copy.deepcopy(base))
+    with pytest.raises(hf.PatchError, match=steps):
+        unsaved(tokens())
+    with pytest.raises(hf.PatchError, match=steps):
+        unsaved.save_pretrained(tmp_path / "lost")
+
+    model = adapted(reloaded(base, tmp_path / "scaled"))
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(outputs(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")), outputs(model))
+    assert torch.equal(outputs(PeftModel.from_pretrained(base, tmp_path / "adapter")), outputs(model))
+
+
+@pytest.mark.parametrize(("base", "error"), [(0, ValueError), (math.nan, ValueError), ("1e6", TypeError)])
+def test_a_bad_base_is_named(base, error):
+    with pytest.raises(error, match="base must"):
+        hf.set_scaling(shared_model(), None, base=base)
+
+
 def test_a_scaling_replaces_all_that_an_earlier_one_left_behind(tmp_path):
     model = model_of()
     other_longrope = LongRope(LONGROPE.short, LONGROPE.long[::-1], 16)
@@ -76,10 +185,21 @@ def test_a_scaling_replaces_all_that_an_earlier_one_left_behind(tmp_path):
     assert torch.equal(outputs(model), outputs(shared_model()))
 
 
-@pytest.mark.parametrize(("family", "scaling"), [("llama", Yarn(4, 2048)), ("deepseek_v3", DEEPSEEK_YARN)])
-def test_none_undoes_a_scaling(family, scaling):
+@pytest.mark.parametrize(
+    ("family", "scaling"),
+    [
+        ("llama", Yarn(4, 2048)),
+        ("llama", Yarn(64, 64)),
+        ("llama", DynamicNTK(2, 16)),
+        ("llama", Proportional(0.5)),
+        ("phi3", NTK(4)),
+        ("gemma4_text", Proportional(0.75)),
+        ("deepseek_v3", DEEPSEEK_YARN),
+    ],
+)
+def test_none_restores_the_config(family, scaling):
     model = model_of(family)
-    hf.set_scaling(model, scaling)
+    hf.set_scaling(model, scaling, base=500)
     hf.set_scaling(model, None)
     assert state(model) == state(shared_model(family))
 
@@ -107,12 +227,12 @@ def test_a_model_with_a_vision_tower_scales_its_text_layers(tmp_path):
 
 
 def test_a_wrapped_model_keeps_its_hooks_its_mode_and_its_checkpoint_keys():
-    expected, model, calls = model_of(), get_peft_model(model_of(), LoraConfig()).eval(), []
+    expected, model, calls = model_of(), torch.nn.ModuleList([model_of()]).eval(), []
     keys = list(model.state_dict())
-    model.get_base_model().model.rotary_emb.register_forward_hook(lambda *_: calls.append(1))
+    model[0].model.rotary_emb.register_forward_hook(lambda *_: calls.append(1))
     for each in (expected, model):
         hf.set_scaling(each, Linear(4))
-    assert torch.equal(outputs(model), outputs(expected))
+    assert torch.equal(outputs(model[0]), outputs(expected))
     assert calls
     assert list(model.state_dict()) == keys
     assert not any(module.training for module in model.modules())
@@ -121,12 +241,13 @@ def test_a_wrapped_model_keeps_its_hooks_its_mode_and_its_checkpoint_keys():
 @pytest.mark.parametrize(
     ("family", "scaling", "message"),
     [
-        ("llama", Divisors([2.0] * 16), "cannot express Divisors"),
-        ("llama", NTK(4), "code would not apply the scaling"),
+        ("llama", Divisors([2.0] * 3), "one value for each of the 16 pairs"),
+        ("llama", Frequencies([1.0] * 15 + [-1.0]), "only positive frequencies"),
+        ("llama", SteppedNTK(16), r"pass scaling.for_length"),
         ("llama", DEEPSEEK_YARN, "would read back as another scaling"),
-        ("llama", LongRope([1.0] * 3, [2.0] * 3, 16), "short_factor"),
+        ("llama", LongRope([1.0] * 3, [2.0] * 3, 16), "one value for each of the 16 pairs"),
         ("llama", LongRope(LONGROPE.short, LONGROPE.long, 16, long_attention_factor=2), "would not apply the scaling"),
-        ("phi3", Linear(2), "must be one of"),
+        ("phi3", DynamicNTK(2, 16), "must be one of"),
         ("gptj", Linear(2), "has no rope_parameters"),
         ("gpt_neox", Proportional(0.5), "would then rotate other features"),
         ("gemma4_text", Yarn(4, 64), "only another Proportional"),

@@ -12,6 +12,6 @@ from .caches import cut_cache, join_caches, shift_cache
 from .classes import revive as _revive  # noqa: F401 (pickles of patched models name it)
 from .errors import PatchError
 from .patching import Report, patch, unpatch
-from .rescaling import set_scaling
+from .rescale import set_scaling
 
 __all__ = ["PatchError", "Report", "cut_cache", "join_caches", "patch", "set_scaling", "shift_cache", "unpatch"]

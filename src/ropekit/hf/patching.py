@@ -8,7 +8,7 @@ from ..configs import describe
 from ..configs.description import ConfigError
 from ..patching.origin import is_from
 from ..patching.report import PatchError, Report
-from . import classes, parts, towers
+from . import classes, parts, record, towers
 from .find import TextModel, is_rotary, pretrained, with_configs
 
 __all__ = ["Report", "patch", "unpatch"]  # pickles of release 0.1 name `Report` in this module
@@ -44,6 +44,8 @@ def patch(model: nn.Module) -> Report:
         raise PatchError("; ".join(f"{name or 'the model'} cannot be patched, since {why}" for name, why in left))
 
     classes.assign(changes)
+    if text:
+        record.install(TextModel(model), model)
     exact, fused = (tuple(name for part in found for name in getattr(part, role)) for role in ("exact", "fused"))
     replaced = dict.fromkeys(classes.stock_class(changes[name][0]) for name in (*exact, *fused))
     return Report(
@@ -70,6 +72,7 @@ def unpatch(model: nn.Module) -> None:
     """
     pretrained(model)
     classes.assign({name: (module, classes.stock_class(module)) for name, module in model.named_modules()})
+    record.remove(model)
 
 
 def _has_rotary_text(model: nn.Module) -> bool:
