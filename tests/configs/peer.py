@@ -35,9 +35,10 @@ _PARTS = {
     *("blt_global_transformer", "blt_local_decoder", "blt_local_encoder", "dia_decoder", "dia_encoder", "csm"),
     *("csm_depth_decoder_model", "kyutai_speech_to_text", "moonshine", "moonshine_streaming", "voxtral_realtime_text"),
     *("cohere_asr_v2_decoder", "qwen3_omni_moe_talker_code_predictor", "pocket_tts", "gradium_phonon_tts"),
-    "idefics",
+    *("idefics", "mimi"),
 }
 _CLASSES = {
+    "mimi": "MimiTransformerModel",
     "moonshine": "MoonshineDecoder",
     "moonshine_streaming": "MoonshineStreamingDecoder",
     "t5_gemma_module": "T5GemmaEncoder",
@@ -70,14 +71,18 @@ def module_of(model_type: str) -> str:
     return getattr(transformers, MODEL_MAPPING_NAMES[model_type]).__module__
 
 
-def observe(config, where: np.ndarray = POSITIONS) -> list[Attention]:
-    """`where` is `(s,)`, or `(s, axes)` for a model with image axes."""
+def observe(config, where: np.ndarray = POSITIONS, indexers: bool = False) -> list[Attention]:
+    """`where` is `(s,)`, or `(s, axes)` for a model with image axes.
+
+    With `indexers`, the result holds two heads of each indexer's queries in place of the attention's queries and keys.
+    """
     code = importlib.import_module(module_of(config.model_type))
     model = _build(code, config)
     ids = torch.tensor(where.T.copy()).unsqueeze(-2)
-    rotated = _run(code, model, ids, {})
+    run = _run_indexers if indexers else _run
+    rotated = run(code, model, ids, {})
     switches = {name: _bypass(value) for name, value in vars(code).items() if name.startswith("apply_rotary")}
-    plain = _run(code, model, ids, switches)
+    plain = run(code, model, ids, switches)
     inv_freqs = [buffer.double().numpy() for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
     return [
         Attention(layer, before, after, scale, inv_freqs)
@@ -214,6 +219,23 @@ def _run(code, model, ids, switches):
             )
         )
         _forward(model, ids)
+    return records
+
+
+def _run_indexers(code, model, ids, switches):
+    """An indexer's first `matmul` scores its queries, which are `(b, s, h, d)`."""
+    records, entered = [], []
+
+    def matmul(q, k):
+        if entered:
+            records.append((entered.pop(), (q[0, :, 0].double().numpy(), q[0, :, 1].double().numpy()), None))
+        return q @ k
+
+    with ExitStack() as stack, mock.patch.object(torch, "matmul", matmul):
+        for module in model.modules():
+            if type(module).__name__.endswith("Indexer"):
+                stack.enter_context(module.register_forward_pre_hook(lambda own, args: entered.append(own.layer_idx)))
+        _run(code, model, ids, switches)
     return records
 
 

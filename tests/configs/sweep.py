@@ -15,7 +15,7 @@ LAYERS = 13  # two periods of the longest default pattern, and a last layer that
 
 _ROPE_FIELD = re.compile(r"^    (rope_parameters|rope_theta|rotary_dim|rotary_value|use_rotary_embedding)\b", re.M)
 _NOT_TEXT = re.compile(
-    r"vision(?!_text)|audio(?!_v2)|video|codec|vit$|_vit_|^mimi|_dit$|^(pixtral|mlcd|sapiens2|efficientloftr)$"
+    r"vision(?!_text)|audio(?!_v2)|video|codec|vit$|_vit_|^mimi.|_dit$|^(pixtral|mlcd|sapiens2|efficientloftr)$"
     r"|^(eomt_dinov3|timesfm2_5|nemotron3_5_transcribe_word_timestamp)$"
     r"|^(cohere_asr_v2|deepseek_ocr2|glmasr|lasr|voxtral_realtime)_encoder$"
 )

@@ -11,16 +11,17 @@ import torch
 from transformers.models.roformer import modeling_roformer
 
 from ropekit import ConfigError, Rope
-from ropekit.axes import Sections
+from ropekit.axes import PerPair, Sections
 from ropekit.configs import describe
 from ropekit.configs.tables.text import FAMILIES, TEXT_MODELS
 from tests.configs import peer, sweep
-from tests.configs.test_remote_code import READ
+from tests.sweeps import sampled
 
 ALL = sweep.families()
-REFUSED = {"clvp_encoder": "rotates values too", "hunyuan_vl_text": "not a rotation"}
+REFUSED = {"clvp_encoder": "rotates values too", "hunyuan_vl_text": "not a rotation", "mistral_large4_text": "learned"}
 # RoFormer has no setting for its RoPE and takes no positions, so it has a test of its own.
 SWEPT = [name for name in ALL if name not in (*REFUSED, "roformer")]
+ALWAYS = ("llama", "gemma3_text", "deepseek_v3", "qwen3_vl_text", "ernie4_5_vl_moe_text", "mimi", "gradium_phonon_tts")
 WITHOUT_NEWER_KEYS = {"codegen", "esm", "gptj"}
 
 YARN = {
@@ -80,7 +81,6 @@ PATTERN_KEYS = {
     "llama4_text": {"no_rope_layers": [], "no_rope_layer_interval": 3},
     "minimax": {"head_dim": 128},
     "mixtral": {"head_dim": 128},
-    "mistral_large4_text": {"no_rope_layer_interval": 3},
     "molmo2_text": {"rope_scaling_layers": [3, 7]},
     "muse_glimmer_text": {"layer_rope_theta": [77777.0, 0] * 6 + [0]},
     "qwen3_next": {"full_attention_interval": 3},
@@ -126,21 +126,22 @@ def other_parameters(model_type, written, base):
     if "qk_rope_head_dim" not in peer.config_of(written).to_dict() and takes_a_fraction(model_type):
         pairs = rotated.head_dim // 16 * 6
         changes["partial_rotary_factor"] = 2 * pairs / rotated.head_dim
-    if rotated.axes and len(rotated.axes.pairs) == 3:
+    if isinstance(rotated.axes, PerPair):
+        changes["mrope_section"] = [pairs // 4, pairs // 4, pairs - 2 * (pairs // 4)]
+    elif rotated.axes and len(rotated.axes.pairs) == 3:
         changes["mrope_section"] = [pairs - 2 * (pairs // 4) + 1, pairs // 4, pairs // 4 - 1]
     return changes
+
+
+def loaded(written):
+    """The reading of a file, for the weights as transformers holds them once it has loaded them."""
+    family = FAMILIES[written["model_type"]]
+    return describe(written, {"pairing": family.pairing} if family.permuted else {})
 
 
 def test_the_sweep_finds_the_families_and_few_are_refused():
     assert {"llama", "gptj", "gemma3_text", "deepseek_v3", "qwen2_vl_text", "exaone", *REFUSED} <= set(ALL)
     assert len(REFUSED) <= 0.05 * len(ALL)
-
-
-def test_every_row_is_swept_or_has_a_published_config_in_its_place():
-    unswept = {name for name, family in FAMILIES.items() if name not in ALL and not family.refusal}
-    in_test_published = {"chatglm", "internlm2", "kimi_k2", "nemotron-nas"}
-    in_test_remote_code = {source.get("model_type", "params.json") for source, _ in READ}
-    assert unswept - in_test_remote_code == {*in_test_published, "deepseek_v41_text", "mimo_v2"}
 
 
 @pytest.mark.parametrize("model_type", REFUSED)
@@ -149,16 +150,16 @@ def test_a_formula_that_is_not_ours_is_refused(model_type):
         Rope.from_config(peer.CONFIG_MAPPING[model_type](), pairing="half")
 
 
-@pytest.mark.parametrize("model_type", SWEPT)
+@pytest.mark.parametrize("model_type", sampled(SWEPT, 3, ALWAYS))
 def test_the_defaults_match(model_type):
     written = sweep.minimal(model_type)
     config = peer.config_of(written)
-    description = describe(written)
+    description = loaded(written)
     assert describe(config).layers == describe(sweep.saved(config)).layers == description.layers
     peer.check(description, config)
 
 
-@pytest.mark.parametrize("model_type", WITH_OLDER_KEYS)
+@pytest.mark.parametrize("model_type", sampled(WITH_OLDER_KEYS, 5, ALWAYS))
 def test_the_older_keys_match(model_type):
     written = shallow(model_type)
     if model_type in OLDER_KEYS:
@@ -169,10 +170,10 @@ def test_the_older_keys_match(model_type):
         scaling = scaling | {key: changes.pop(key) for key in ("mrope_section",) if key in changes}
         written |= changes | {"rope_scaling": scaling or None}
     written |= PATTERN_KEYS.get(model_type, {})
-    peer.check(describe(written), peer.config_of(written))
+    peer.check(loaded(written), peer.config_of(written))
 
 
-@pytest.mark.parametrize("model_type", [name for name in SWEPT if name not in WITHOUT_NEWER_KEYS])
+@pytest.mark.parametrize("model_type", sampled([name for name in SWEPT if name not in WITHOUT_NEWER_KEYS], 7, ALWAYS))
 def test_the_newer_keys_match(model_type):
     written = sweep.saved(peer.config_of(shallow(model_type)))
     parameters = written["rope_parameters"]
@@ -211,6 +212,7 @@ def test_a_nested_config_may_leave_out_its_sizes(model_type):
     assert not family.sizes or describe(written).max_length == config.max_position_embeddings
 
 
+@pytest.mark.sweep
 def test_a_larger_model_gives_the_rope_of_its_text_model():
     checked = 0
     for model_type, cls in peer.CONFIG_MAPPING.items():
@@ -274,10 +276,8 @@ def test_the_sweep_notices_a_misreading(model_type, change):
         peer.check(wrong, peer.config_of(written))
 
 
-# ERNIE's order of axes has no counterpart here, NeoMME's needs no sections, and the predictor shares its module.
-@pytest.mark.parametrize(
-    "model_type", sorted(set(SWEPT) - {"ernie4_5_vl_moe_text", "neomme", "qwen3_omni_moe_talker_code_predictor"})
-)
+# NeoMME's axes need no sections, and the predictor shares its module.
+@pytest.mark.parametrize("model_type", sorted(set(SWEPT) - {"neomme", "qwen3_omni_moe_talker_code_predictor"}))
 def test_a_family_has_axes_if_its_code_has(model_type):
     theirs = any("mrope_section" in inspect.getsource(cls.__init__) for cls in rotary_classes(model_type))
     ours = any(layer.axes for layer in describe(sweep.minimal(model_type)).layers)

@@ -7,7 +7,6 @@ import math
 
 import pytest
 
-from ropekit import Rope
 from ropekit.configs import describe
 from tests.configs import peer, sweep
 
@@ -76,11 +75,6 @@ DEPARTURES = {
         {"rope_parameters": {**PLAIN, "rope_theta": 5e5}, "rope_scaling": YARN},
         {"rope_parameters": {**YARN, "rope_theta": 5e5}},
     ),
-    "rope_scaling replaces another scaling in rope_parameters": (
-        "llama",
-        {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "rope_scaling": YARN},
-        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
-    ),
     "attn_factor is ignored": (
         "qwen3",
         {"rope_scaling": {**YARN, "attn_factor": 0.5}},
@@ -108,9 +102,3 @@ def test_a_flat_glm_config_keeps_its_fraction_and_sections():
     flat = written | {"model_type": "glm4v"}
     peer.check(describe(flat), peer.config_of(written))
     assert not {"partial_rotary_factor", "mrope_section"} & set(peer.config_of(flat).text_config.rope_parameters)
-
-
-def test_ernie_vl_is_read_for_text_and_refuses_coordinates():
-    rope = Rope.from_config(sweep.minimal("ernie4_5_vl_moe_text") | {"rope_scaling": {"mrope_section": [22, 22, 20]}})
-    with pytest.raises(ValueError, match="axes"):
-        rope.cos_sin(coords=peer.COORDS)

@@ -10,11 +10,12 @@ from ropekit import ConfigError, Rope
 from ropekit.axes import Axial
 from ropekit.configs import describe
 from ropekit.configs.tables.vision import DIFFUSION
-from tests.configs.small_diffusers import model_class, small_transformer
+from tests.configs.small_diffusers import model_class, rotary_models, small_transformer
 from tests.configs.test_remote_code import FOLDER, published
 from tests.configs.vision_peer import TOLERANCE, error
+from tests.sweeps import sampled
 
-READ = sorted(name for name, row in DIFFUSION.items() if not row.refusal)
+READ = sorted(name for name, row in DIFFUSION.items() if not row.refusal and name != "WanModel")  # Wan's own class
 FLUX = {"_class_name": "FluxTransformer2DModel", "attention_head_dim": 32, "axes_dims_rope": [8, 12, 12]}
 EXPECTED = Rope(32, pairing="adjacent", axes=Axial((4, 6, 6)))
 
@@ -24,16 +25,21 @@ def defaults(name):
     return {key: parameter.default for key, parameter in parameters.items() if key != "self"}
 
 
-@pytest.mark.parametrize("name", READ)
+def test_every_model_of_diffusers_that_speaks_of_rope_has_a_row():
+    assert {"FluxTransformer2DModel", "StableAudioDiTModel"} <= set(rotary_models()) <= set(DIFFUSION)
+
+
+@pytest.mark.parametrize("name", sampled(READ, 4, always=("FluxTransformer2DModel", "WanTransformer3DModel")))
 def test_a_transformer_rotates_as_its_own_code_does(name):
-    base = {"rope_theta": 777} if "rope_theta" in defaults(name) else {}
+    base = {key: 777 for key in defaults(name) if key in ("rope_theta", "rope_base", "theta")}
     small = small_transformer(name, **base)
     assert error(Rope.from_config(small.model), small) < TOLERANCE
     assert len(describe(small.model).coordinates.order) == small.coords.shape[1]
     assert DIFFUSION[name].fixed_base == (not base)
 
 
-@pytest.mark.parametrize("name", READ)
+# HiDream's default axes do not fit its own head, so its config must state them.
+@pytest.mark.parametrize("name", [name for name in READ if name != "HiDreamImageTransformer2DModel"])
 def test_missing_keys_take_the_defaults_of_diffusers(name):
     bare = {"_class_name": name, "use_rotary_positional_embeddings": True}
     assert describe(bare).layers == describe(defaults(name) | bare).layers

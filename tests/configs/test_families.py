@@ -1,42 +1,43 @@
 """The lists of families in the docs. `python -m tests.configs.test_families` writes them anew from the tables."""
 
+from functools import partial
 from pathlib import Path
 
-from ropekit.configs.family import TextFamily, VisionFamily
+from ropekit.configs.family import Family, TextFamily, VisionFamily, flagged, mrope
+from ropekit.configs.tables import rules
 from ropekit.configs.tables.text import FAMILIES
 from ropekit.configs.tables.vision import DIFFUSION, TOWERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 HEADING = "## Text models\n"
 
-_AXES = {"sections": "`Sections`", "interleaved": "`Interleaved`", "alternate": "`Interleaved`", "text": "text only"}
-
 
 def text_cells(family: TextFamily) -> tuple[str, ...]:
-    defaults, kinds = family.defaults, family.by_kind.values()
-    bases = dict.fromkeys([*(kind.base for kind in kinds), defaults["rope_theta"]])
-    fraction = defaults.get("partial_rotary_factor") or family.parameters.get("partial_rotary_factor")
+    defaults = family.defaults
+    fractions = (defaults.get("partial_rotary_factor"), family.parameters.get("partial_rotary_factor"))
+    rule = family.axes
     notes = {
         "latent": family.latent,
-        f"{'last ' * family.trailing}{fraction} of the head": fraction,
-        f"{defaults.get('rotary_dim')} features": defaults.get("rotary_dim"),
-        f"`{family.parameters.get('rope_type')}`": family.parameters.get("rope_type"),
-        "negative angles": family.reverse,
-        _AXES.get(family.axes): family.axes,
-        "layers may differ": family.by_kind
-        or family.rotates is not TextFamily.rotates
-        or "no_rope_layer_interval" in defaults,
-        f"scaling in `{family.scaling_key and family.scaling_key.key}`": family.scaling_key,
-        "checks " + ", ".join(dict.fromkeys(f"`{guard.key}`" for guard in family.guards)): family.guards,
+        "partial": any(fractions) or defaults.get("rotary_dim"),
+        "`Sections`": "mrope_section" in defaults and rule is mrope,
+        "`Interleaved`": isinstance(rule, partial) or rule is rules.alternate,
+        "`PerPair`": rule is rules.time_last,
+        "`Axial`": rule is rules.half_for_time,
+        "text only": rule is rules.no_axes,
+        "own frequencies": family.own_frequencies,
+        "layers may differ": family.by_kind or family.rotates is not flagged or "no_rope_layer_interval" in defaults,
+        "indexer": family.indexer,
     }
-    listed = ", ".join(f"{base:,.0f}" for base in sorted(filter(None, bases))) or "none"
-    return family.pairing, listed, "; ".join(note for note, holds in notes.items() if holds)
+    return pairing(family), "; ".join(note for note, holds in notes.items() if holds)
 
 
 def vision_cells(family: VisionFamily) -> tuple[str, ...]:
     order, scale = family.coordinates
-    base = f"{family.defaults['rope_theta']:,.0f}" + ", own frequencies" * bool(family.axis_scaling)
-    return family.pairing, base, ", ".join(order), scale
+    return pairing(family) + ", own frequencies" * bool(family.own_frequencies), f"{', '.join(order)}: {scale}"
+
+
+def pairing(family: Family) -> str:
+    return f"{family.pairing} (adjacent on disk)" if family.permuted else family.pairing
 
 
 def section(heading: str, columns: tuple[str, ...], table: dict[str, TextFamily], cells) -> str:
@@ -57,9 +58,9 @@ def markdown(columns, lines) -> str:
 
 
 def updated_page() -> str:
-    vision = ("pairing", "default base", "order of `coords`", "scale of `coords`")
+    vision = ("pairing", "`coords`")
     sections = [
-        section(HEADING, ("`model_type`", "pairing", "default bases", "notes"), FAMILIES, text_cells),
+        section(HEADING, ("`model_type`", "pairing", "notes"), FAMILIES, text_cells),
         section("## Vision towers\n", ("`model_type`", *vision), TOWERS, vision_cells),
         section("## Diffusion transformers\n", ("`_class_name`", *vision), DIFFUSION, vision_cells),
     ]

@@ -68,7 +68,8 @@ def test_divisors_are_never_lost_whatever_they_meet(tmp_path, keys, factor, tens
 
 @pytest.mark.parametrize("name", sorted(ARCHITECTURES))
 def test_no_architecture_drops_the_divisors(tmp_path, name):
-    keys = NEEDS | {"attention.rope_pattern": [True, True], "attention.recurrent_layers": [False, False]}
+    keys = NEEDS | {"attention.rope_pattern": True, "attention.recurrent_layers": False}
+    keys["block_count"] = ARCHITECTURES[name].rope_depth or 2
     path = write(tmp_path, name, keys, {"rope_freqs": FIXED})
     if name == "deepseek2":
         with pytest.raises(ConfigError, match="divisors"):
@@ -238,6 +239,7 @@ def test_the_architectures_are_spelled_as_in_the_gguf_package():
     [
         ("qwen9", {}, {}, "'qwen9', which ropekit does not know"),
         ("gpt2", {}, {}, "does not use RoPE"),
+        ("baichuan", {"block_count": 40}, {}, "40 layers, and llama.cpp gives baichuan RoPE only with 32"),
         ("llama", {"block_count": None}, {}, "llama.block_count is missing"),
         ("llama", {"block_count": 2**31}, {}, "block_count must be from 1 to 512"),
         ("llama", {"nextn_predict_layers": 2}, {}, "block_count must be from 3"),
@@ -283,3 +285,26 @@ def test_the_architectures_are_spelled_as_in_the_gguf_package():
 def test_what_is_not_certain_is_refused_by_file_and_key(tmp_path, architecture, keys, tensors, message):
     with pytest.raises(ConfigError, match=rf"model\.gguf: .*{message}"):
         Rope.from_config(write(tmp_path, architecture, keys, tensors))
+
+
+def test_baichuan_7b_has_adjacent_pairs_from_the_converter(tmp_path):
+    path = write(tmp_path, "baichuan", {"block_count": 32})
+    assert Rope.from_config(path) == Rope(16, pairing="adjacent")
+    assert read(path).permuted
+
+
+def test_a_block_for_multi_token_prediction_follows_the_last_layer(tmp_path):
+    path = write(tmp_path, "glm4moe", {"block_count": 3, "nextn_predict_layers": 1, "rope.freq_base": 1e6})
+    assert Rope.from_config(path, layer=2) == Rope(16, 1e6)
+
+
+def test_a_file_says_how_its_queries_are_scaled(tmp_path):
+    assert read(write(tmp_path, "mistral3")).query_scale is None
+    path = write(tmp_path, "mistral3", YARN | {"attention.temperature_scale": 0.25})
+    assert read(path).query_scale.startswith("1 + 0.25 * ln(1 + floor(p / 1024)) at")
+    assert "floor((p + 1) / 8192)" in read(write(tmp_path, "llama4")).query_scale
+
+
+def test_a_scaling_keeps_the_pairs_of_gemma_4_still(tmp_path):
+    path = write(tmp_path, "gemma4", {PATTERN: [False, False]}, {"rope_freqs": [1, 1] + [1e30] * 6})
+    assert Rope.from_config(path, scaling=Linear(2)) == Rope(16, scaling=Proportional(0.25, factor=2))

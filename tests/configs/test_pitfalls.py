@@ -72,7 +72,8 @@ def test_other_attention_leaves_the_softmax_alone():
 
 
 def test_a_latent_layer_without_rope_keeps_the_softmax_factor():
-    source = config("mistral_large4_text", rope_scaling={**YARN, "factor": 40, "mscale": 1, "mscale_all_dim": 1})
+    source = config("deepseek_v3", rope_scaling={**YARN, "factor": 40, "mscale": 1, "mscale_all_dim": 1})
+    source["no_rope_layer_interval"] = 4
     rope = Rope.from_config(source, layer=3)
     assert rope.rotary_dim == 0
     close(rope.softmax_factor, 1.873854)

@@ -37,7 +37,6 @@ GEMMA = config("gemma3_text", rope_scaling={"rope_type": "linear", "factor": 8})
             config("sarvam_mla", rope_scaling={**YARN, "rope_type": "deepseek_yarn"}),
             Rope(64, pairing="adjacent", scaling=Yarn(4, 4096)),
         ),
-        (config(rope_parameters={"rope_type": "linear", "factor": 2}, rope_scaling=YARN), Rope(64, scaling=Linear(2))),
         (
             config("hunyuan_v1_moe", rope_scaling={"type": "dynamic", "alpha": 1000, "factor": 1, "beta_fast": 32}),
             Rope(64, scaling=NTK(1000)),
@@ -79,6 +78,12 @@ def test_keys_give_the_rope_that_they_mean(source, expected):
         (config(rope_parameters={"rope_type": "default", "factor": 8}), r"rope_parameters\.factor"),
         (config(rope_scaling={"factor": 8}), r"rope_scaling\.factor.*without a rope_type"),
         (config(rope_scaling={**YARN, "type": "linear"}), "rope_type is 'yarn', but rope_scaling.type is 'linear'"),
+        (config(rope_parameters={"rope_type": "linear", "factor": 2}, rope_scaling=YARN), "'linear', but .*'yarn'"),
+        (
+            config(rope_parameters=YARN, rope_scaling=YARN | {"factor": 8}),
+            "factor is 4.0, but rope_scaling.factor is 8",
+        ),
+        (config(rope_parameters=YARN, rope_scaling={"type": "default"}), "'yarn', but .*'default'"),
         (config(rope_scaling="yarn"), "rope_scaling is 'yarn', but must be an object"),
         (config(rope_scaling={**YARN, "beta_fast": 1, "beta_slow": 2}), "beta_fast must be at least beta_slow"),
         (config(rope_scaling={**YARN, "beta_slow": 1e-320}), "make no valid RoPE"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ropekit import ConfigError, Rope
-from ropekit.axes import Interleaved
+from ropekit.axes import Axial, Interleaved
 from ropekit.configs import describe
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, SteppedNTK, Yarn
 from tests.configs.samples import YARN, config
@@ -24,6 +24,9 @@ MISTRAL_YARN = {"factor": 4, "original_max_position_embeddings": 4096, "alpha": 
 MPT = {"model_type": "mpt", "d_model": 256, "n_heads": 4, "n_layers": 6, "max_seq_len": 2048}
 SU = {"type": "su", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
 LING = config("bailing_hybrid", qk_rope_head_dim=16, partial_rotary_factor=0.5, layer_group_size=4, rope_theta=6e6)
+DEEPSEEK = {"dim": 256, "n_heads": 4, "n_layers": 6, "moe_inter_dim": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 64}
+DEEPSEEK_YARN = Yarn(40, 4096, attention_factor=1, softmax_factor=(1 + 0.1 * math.log(40)) ** 2)
+TALKER = config("qwen3_tts_talker", head_dim=128, rope_theta=1e6, rope_scaling={"mrope_section": [24, 20, 20]})
 MAGNITUDE = 1 + 0.1 * math.log(4)
 
 
@@ -60,6 +63,14 @@ READ = [
     (config("phi3small", rope_embedding_base=5e5, rope_position_scale=0.25), Rope(64, 5e5, scaling=Linear(4))),
     (config("qwen", use_dynamic_ntk=False, rotary_pct=0.5, rotary_emb_base=1e6), Rope(64, 1e6, rotary_dim=32)),
     (config("qwen3_asr_text", head_dim=128), Rope(128, 5e6, axes=Interleaved((24, 20, 20)))),
+    ({"model_type": "qwen3_tts", "talker_config": TALKER}, Rope(128, 1e6, axes=Interleaved((24, 20, 20)))),
+    ({"speculators_model_type": "eagle3", "transformer_layer_config": config(rope_theta=5e5)}, Rope(64, 5e5)),
+    (config("acestep", patch_size=2, layer_types=["sliding_attention", "full_attention"] * 3), Rope(64, 1e6)),
+    ({"_class_name": "WanModel", "dim": 1536, "num_heads": 12}, adjacent(128, axes=Axial((22, 21, 21)))),
+    (DEEPSEEK, adjacent(64, scaling=DEEPSEEK_YARN)),
+    (DEEPSEEK | {"max_seq_len": 4096}, adjacent(64)),
+    (META | {"rope_theta": 1e6, "hidden_dim": 8, "use_hf_rope": True, "qk_norm_before_rope": True}, Rope(64, 1e6)),
+    (META | {"rope_theta": 1e6, "use_hf_rope": False}, adjacent(64, 1e6)),
     (mpt(rope_theta=5e5), Rope(64, 5e5)),
     (mpt(rope_impl="hf", rope_hf_config={"type": "no_scaling", "factor": 1.0}), Rope(64)),
     (mpt(rope_impl="hf", rope_hf_config={"type": "dynamic", "factor": 2}), Rope(64, scaling=DynamicNTK(2, 2048))),
@@ -146,6 +157,19 @@ def test_ling_2_rotates_in_linear_attention_and_ling_3_does_not(mark):
     assert ropes(LING | {"num_kv_heads_for_linear_attn": 0}) == [none] * 3 + [latent] + [none] * 2
 
 
+@pytest.mark.parametrize("overrides", [{}, {"base": 5e6}])
+def test_sensenova_has_three_axes_with_two_bases(overrides):
+    text = config("qwen3", head_dim=128, rope_theta=5e6, rope_theta_hw=1e4)
+    rope = Rope.from_config({"model_type": "neo_chat", "llm_config": text}, **overrides)
+    assert (rope.pairing, rope.axes) == ("half_per_axis", Axial((32, 16, 16)))
+    expected = [base ** -(i / pairs) for base, pairs in ((5e6, 32), (1e4, 16), (1e4, 16)) for i in range(pairs)]
+    np.testing.assert_allclose(rope.frequencies(), expected, rtol=1e-14)
+
+
+def test_deepseeks_own_file_keeps_its_yarn_under_other_overrides():
+    assert Rope.from_config(DEEPSEEK, pairing="adjacent", base=1e4).scaling == DEEPSEEK_YARN
+
+
 def test_layers_differ_as_the_models_code_says():
     llama4 = META | {"rope_theta": 5e5, "nope_layer_interval": 3}
     assert [rope.rotary_dim for rope in ropes(llama4)] == [None, None, 0] * 2
@@ -162,7 +186,9 @@ def test_the_model_type_that_transformers_4_wrote_for_glm_4_5v_is_known():
 
 
 PUBLISHED = {
+    "ace-step-1.5": [Rope(128, 1e6)],
     "baichuan2-7b": [Rope(128)],
+    "deepseek-v3.2-inference": [adjacent(64, scaling=DEEPSEEK_YARN)],
     "deepseek-v4.1-flash": [
         adjacent(512, rotary_start=448),
         adjacent(512, 160000, rotary_start=448, scaling=Yarn(16, 65536, attention_factor=1)),
@@ -181,6 +207,9 @@ PUBLISHED = {
     "phi-3-small": [Rope(128, 1e6)],
     "qwen1-7b-chat": [Rope(128, scaling=SteppedNTK(512))],
     "qwen3-asr": [Rope(128, 1e6, axes=Interleaved((24, 20, 20)))],
+    "qwen3-0.6b-executorch": [Rope(128, 1e6)],
+    "qwen3-tts-1.7b": [Rope(128, 1e6, axes=Interleaved((24, 20, 20)))],
+    "wan2.1-t2v-original": [adjacent(128, axes=Axial((22, 21, 21)))],
     "xverse-7b": [Rope(128)],
 }
 """Each file's different layers, in order."""
@@ -209,3 +238,20 @@ def test_metas_published_params_ask_for_the_scaling():
     with pytest.raises(ConfigError, match=r"use_scaled_rope.*scaling=Llama3\(32, 8192\) for Llama 3.2 1B"):
         Rope.from_config(path)
     assert Rope.from_config(path, scaling=Llama3(32, 8192)) == adjacent(64, 5e5, scaling=Llama3(32, 8192))
+
+
+@published
+@pytest.mark.parametrize(
+    ("name", "where", "expected"),
+    [
+        ("minimax-m3", {"part": "vision"}, {"head_dim": 80, "rotary_dim": 78, "axes": Axial((13, 13, 13))}),
+        ("kimi-k2.6-nvfp4", {"part": "vision"}, {"head_dim": 72, "pairing": "adjacent", "axes": Interleaved((18, 18))}),
+        ("sensenova-u1.5", {}, {"base": 5e6, "pairing": "half_per_axis", "axes": Axial((32, 16, 16))}),
+        ("deepseek-v3.2-inference", {"part": "indexer"}, {"head_dim": 128, "rotary_dim": 64, "pairing": "half"}),
+        ("glm-5.2-nvfp4", {"part": "indexer"}, {"head_dim": 128, "rotary_dim": 64, "pairing": "adjacent", "base": 8e6}),
+        ("deepseek-v4-pro", {"layer": 61}, {"base": 1e4, "rotary_start": 448, "scaling": None}),
+    ],
+)
+def test_a_part_of_a_published_config(name, where, expected):
+    rope = Rope.from_config(Path(FOLDER, f"{name}.json"), **where)
+    assert {key: getattr(rope, key) for key in expected} == expected

@@ -41,7 +41,6 @@ def test_a_misspelt_base_among_the_parameters_is_refused_even_if_the_scaling_is_
     [
         ({"rope_thetha": 5e5}, {"base": 5e5}),
         ({"rope_embedding_base": 1e6}, {"base": 1e6}),
-        ({"rope_ratio": 50}, {"base": 5e5}),
         ({"use_scaled_rope": True}, {"scaling": Linear(2)}),
         ({"rotary_scaling_factor": 2}, {"scaling": Linear(2)}),
         ({"rope_scalling": YARN}, {"scaling": Yarn(4, 4096)}),
@@ -57,10 +56,21 @@ def test_the_override_that_a_refusal_names_leads_past_its_key(model_type, keys, 
     assert Rope.from_config(source, pairing="half", **override) == Rope(64, **override)
 
 
-@pytest.mark.parametrize("keys", [{"swa_rope_theta": 50}, {"rotary_emb_scale_base": 512}, {"alibi": True}])
-def test_no_override_leads_past_a_key_that_it_cannot_stand_for(keys):
-    with pytest.raises(ConfigError, match=f"{next(iter(keys))} is .* family. Remove it if the model ignores it$"):
-        Rope.from_config(config(**keys), base=100, scaling=None)
+@pytest.mark.parametrize("model_type", ["llama", "mystery"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *({key: 50} for key in ("swa_rope_theta", "rope_theta_hw", "rope_theta_2", "mrope_theta", "rope_ratio")),
+        {"rotary_emb_scale_base": 512},
+        {"alibi": True},
+        {"rope_type": "axial"},
+        {"nope_layers": [1] * 6},
+    ],
+    ids=str,
+)
+def test_no_override_leads_past_a_key_that_it_cannot_stand_for(model_type, keys):
+    with pytest.raises(ConfigError, match=f"{next(iter(keys))} is .* family. Remove it .* build the Rope by hand$"):
+        Rope.from_config(config(model_type, **keys), base=100, scaling=None, axes=None, pairing="half", rotary_dim=32)
 
 
 @pytest.mark.parametrize("keys", [{"rope_interleaved": True}, {"rope_interleave": True}, {"rope_is_neox": False}])

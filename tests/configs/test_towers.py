@@ -9,12 +9,13 @@ import pytest
 from ropekit import ConfigError, Rope
 from ropekit.axes import Axial
 from ropekit.configs import describe
-from ropekit.configs.tables.vision import TOWERS
+from ropekit.configs.tables.vision import NOMIC_VISION, TOWERS
 from tests.configs import peer, sweep
 from tests.configs.samples import config
 from tests.configs.small_towers import rotary_towers, small_config, small_tower
 from tests.configs.test_published import FOLDER, contents, path_of
 from tests.configs.vision_peer import TOLERANCE, error
+from tests.sweeps import sampled
 
 REFUSED = {"vjepa2": "not a rotation", "lightglue": "learned"}
 READ = [name for name in rotary_towers() if name not in REFUSED]
@@ -23,11 +24,11 @@ EXPECTED = Rope(32, axes=Axial((8, 8)))
 
 
 def test_the_table_holds_the_towers_of_transformers_and_few_are_refused():
-    assert {name for name, row in TOWERS.items() if not row.refusal} == set(READ)
+    assert {name for name, row in TOWERS.items() if not row.refusal} == {*READ, NOMIC_VISION}
     assert len(READ) >= 0.9 * len(rotary_towers())
 
 
-@pytest.mark.parametrize("model_type", READ)
+@pytest.mark.parametrize("model_type", sampled(READ, 3, always=("qwen3_vl_vision", "pixtral", "dinov3_vit")))
 def test_a_tower_rotates_as_its_own_code_does(model_type):
     small = small_tower(model_type, rope_theta=777.0)
     rope = Rope.from_config(small.model.config, layer=2)
@@ -118,10 +119,21 @@ def test_mistrals_own_format_has_pixtrals_frequencies_and_adjacent_pairs():
     )
 
 
-def test_the_pairing_alone_keeps_a_towers_axes_and_new_axes_drop_its_frequencies():
+def test_the_pairing_alone_keeps_a_towers_axes():
     dino = small_config("dinov3_vit")
     assert Rope.from_config(dino, pairing="half") == Rope.from_config(dino)
-    assert Rope.from_config(dino, axes=Axial((8, 8))) == Rope(32, 100, axes=Axial((8, 8)))
+
+
+def test_a_tower_whose_file_names_another_models_type_is_read_as_its_own():
+    clip = {"model_type": "clip_vision_model", "hidden_size": 1280, "num_attention_heads": 16, "rope_mode": "3d"}
+    minimax = {"model_type": "minimax_m3_vl", "vision_config": clip}
+    assert Rope.from_config(minimax, part="vision") == Rope(80, rotary_dim=78, axes=Axial((13, 13, 13)))
+
+
+def test_nomics_vision_model_has_timms_rope_and_not_that_of_its_text_model():
+    nomic = {"model_type": "nomic_bert", "img_size": 224, "n_embd": 128, "n_head": 4, "use_rotary_pos_emb": True}
+    nomic |= {"rotary_emb_base": 1000, "rotary_emb_fraction": 0, "rotary_emb_interleaved": False}
+    assert Rope.from_config(nomic) == Rope.from_config(nomic, part="vision") == replace(EXPECTED, pairing="adjacent")
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,13 @@ Every projection is made to return one fixed vector for each head of each token.
 only changes its length, and its direction at attention shows the rotation alone.
 """
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from unittest import mock
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 HEAD_DIM = 32
 ROWS, COLUMNS = 4, 6
@@ -24,6 +26,8 @@ class Small:
     inputs: dict
     coords: np.ndarray
     """The coordinates of the tokens in its main attention, as the table of families describes them."""
+    stand_ins: dict = field(default_factory=dict)
+    """By dotted name, what `error` replaces so that the model runs here and shows its queries and keys."""
 
 
 def error(rope, small: Small) -> float:
@@ -42,14 +46,14 @@ def error(rope, small: Small) -> float:
             seen.extend(x[0].transpose(0, 1).flatten(1)[:, : rope.head_dim].double().numpy() for x in whole)
         return query.new_zeros(*query.shape[:-1], value.shape[-1])
 
-    with (
-        mock.patch.multiple(torch.nn.functional, linear=linear, scaled_dot_product_attention=attention),
-        torch.no_grad(),
-    ):
+    with ExitStack() as stack, torch.no_grad():
+        stack.enter_context(mock.patch.multiple(F, linear=linear, scaled_dot_product_attention=attention))
+        for name, value in small.stand_ins.items():
+            stack.enter_context(mock.patch(name, value, create=True))
         small.model(**small.inputs)
     assert seen, f"no attention among {tokens} tokens"
     where = {"coords": small.coords} if rope.axes else {"positions": small.coords[:, 0]}
-    ours = rope(np.tile(vector.double().numpy(), (tokens, 1)), layout="sd", **where)
+    ours = rope.for_length(tokens)(np.tile(vector.double().numpy(), (tokens, 1)), layout="sd", **where)
     return max(float(np.abs(_unit(theirs) - _unit(ours)).max()) for theirs in seen)
 
 

@@ -1,10 +1,14 @@
 """What every config reader returns: a model's RoPE, layer by layer."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..axes import Axes
 from ..scaling import Scaling
+
+Overrides = Mapping[str, Any]
+"""Arguments of `Rope` that the caller gives in place of what the config says."""
 
 
 class ConfigError(ValueError):
@@ -52,8 +56,10 @@ class Description:
     counted: bool = True
     """False if the number of layers is not read. They are then alike, and `layers` holds one."""
     part: str = "text"
-    """`vision` for a vision tower or a diffusion transformer."""
+    """`vision` for a vision tower or a diffusers model; `indexer` for the indexers of sparse attention."""
     coordinates: Coordinates | None = None
     """None for text layers."""
     query_scale: str | None = None
     """If the model also multiplies its queries by a function of their position: that formula, and in which layers."""
+    prediction_layers: tuple[RopeFields, ...] = ()
+    """The layers for multi-token prediction, whose indices follow those of `layers`. Empty if they are not known."""

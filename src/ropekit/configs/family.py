@@ -1,13 +1,14 @@
 """The fields of a row in the tables of families: what a model's code knows and its config does not say."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from ..axes import Axes, Axial
+from ..axes import Axes, Axial, Interleaved, Sections
 from ..scaling import Scaling
-from .description import Coordinates
-from .keys import BASE, SECTIONS, Keys, Value
+from .description import ConfigError, Coordinates, Overrides
+from .keys import BASE, SECTIONS, TRAINED_LENGTH, Keys, Parameters, Value
 
 F = TypeVar("F", bound="Family")
 
@@ -16,11 +17,20 @@ SLIDING = "sliding_attention"
 INDEXED = "indexed_attention"
 LINEAR = "linear_attention"
 
+NO_ROPE = "which has no RoPE"
+_HINT_OF_ROPE = re.compile(r"(?<!p)(?<!eu)rope|rotary|^auto_map", re.IGNORECASE)
+
+Pairs = tuple[int, ...]
 KindRule = Callable[[Keys, int], Sequence[str] | None]
 """The kinds of `count` layers, or None if the config lacks the rule's key."""
 RopeRule = Callable[[Keys, Sequence[str]], Sequence[bool]]
 """Whether each layer has RoPE, from the layers' kinds."""
-
+AxesRule = Callable[[Parameters, int], Axes | None]
+"""A text layer's axes, from the number of pairs that it rotates."""
+SplitRule = Callable[[Keys, int], Pairs]
+"""How many pairs each axis of a vision model rotates, from `head_dim`."""
+FrequencyRule = Callable[[Keys, float, Pairs], Scaling | None]
+"""How a family's own frequencies differ from the usual ones, from the base and the pairs of each axis."""
 
 NAMES: Mapping[str, tuple[str, ...]] = {
     "hidden_size": ("hidden_size", "n_embd", "n_embed"),
@@ -31,6 +41,10 @@ NAMES: Mapping[str, tuple[str, ...]] = {
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction"),
 }
 """For each setting, the keys that may state it in any family."""
+_READ_EVERYWHERE = (
+    *("head_dim", "rotary_dim", *SECTIONS, "rope_scaling_layers", "no_rope_layers", "no_rope_layer_interval"),
+    *("max_position_embeddings", TRAINED_LENGTH),
+)
 
 
 def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
@@ -42,6 +56,39 @@ def flagged(config: Keys, kinds: Sequence[str]) -> list[bool]:
     return [(i + 1) % step != 0 for i in range(count)]
 
 
+def mrope(parameters: Parameters, pairs: int, *, interleaved: bool = False) -> Axes | None:
+    """M-RoPE by `mrope_section`. `interleaved` is the family's default."""
+    asked = parameters.type_value and parameters.type_value.name() == "mrope"
+    if not (asked or parameters.get("mrope_section")):
+        return None
+    value = parameters.need("mrope_section")
+    counts = [item.integer(zero=True) for item in value.items(1, 16)]
+    stated = parameters.get("mrope_interleaved") or parameters.get("interleaved")
+    if stated.flag() if stated else interleaved:
+        return Interleaved(interleaved_pairs(counts, pairs))
+    if sum(counts) != pairs:
+        raise value.error(f", but must add up to the {pairs} pairs that are rotated. Correct it, or pass axes=")
+    return Sections(tuple(counts))
+
+
+def interleaved_pairs(counts: Sequence[int], pairs: int) -> Pairs:
+    """The models' code gives pairs to the later axes in turn, and the rest to the first, whatever its count."""
+    later = [min(count, len(range(axis, pairs, len(counts)))) for axis, count in enumerate(counts[1:], 1)]
+    return (pairs - sum(later), *later)
+
+
+def shares(divisor: int, *parts: int) -> SplitRule:
+    """Each axis rotates its number of `parts` times `head_dim / divisor` pairs."""
+
+    def rule(config: Keys, head_dim: int) -> Pairs:
+        if head_dim % divisor:
+            value = Value(config.origin, config.spell("head_dim"), head_dim)
+            raise value.error(f", but this family's axes need a multiple of {divisor}")
+        return tuple(part * head_dim // divisor for part in parts)
+
+    return rule
+
+
 class Guard(NamedTuple):
     """Refuses a config unless `accepts` holds for the value of `key`, which is None if the key is missing."""
 
@@ -51,11 +98,6 @@ class Guard(NamedTuple):
     override: str | None = None
     """The argument of `Rope` that the key bears on. A caller who passes it is not refused."""
 
-    def check(self, config: Keys, overrides: Mapping[str, Any]) -> None:
-        value = config.at(self.key) or Value(config.origin, config.path + self.key, None)
-        if self.override not in overrides and not self.accepts(value.raw):
-            raise value.error(f", {self.reason}")
-
 
 class ScalingKey(NamedTuple):
     """A family's own key for its scaling, in place of `rope_scaling`."""
@@ -63,6 +105,18 @@ class ScalingKey(NamedTuple):
     key: str
     read: Callable[[Value, Keys], Scaling | None]
     """Gets the key's value and the whole config."""
+
+
+class Indexer(NamedTuple):
+    """The indexer of sparse attention. It has its layer's angles, in a head of its own."""
+
+    pairing: str
+    trailing: bool = False
+    """The head's last features are rotated, not its first."""
+    kind: str | None = None
+    """The only kind of layer that has one."""
+    head: tuple[str, int | None] = ("index_head_dim", 128)
+    """The key and default of its head's size."""
 
 
 class Variant(NamedTuple):
@@ -102,6 +156,9 @@ class Family:
     """The fields that the rows of text models and of vision models share."""
 
     pairing: str = "half"
+    permuted: bool = False
+    """The weights on disk pair neighbours, and transformers reorders them for `pairing` as it loads them."""
+    own_frequencies: FrequencyRule | None = None
     defaults: Mapping[str, Any] = field(default_factory=lambda: {"rope_theta": 10000.0})
     """Values for missing keys."""
     sizes: tuple[int, ...] | None = None
@@ -123,6 +180,21 @@ class Family:
     def but(self: F, **fields: Any) -> F:
         return replace(self, **fields)
 
+    def check(self, config: Keys, subject: str, overrides: Overrides) -> None:
+        """Raises the row's refusal, which starts with `subject`, or that of a guard."""
+        if self.refusal:
+            hints = (value for _, value in config.entries() if value.raw and _HINT_OF_ROPE.search(str(value)))
+            if self.refusal == NO_ROPE and (hint := next(hints, None)):
+                raise ConfigError(
+                    f"{config.origin}: {subject}, {NO_ROPE} in its usual code. But {hint}: if the model comes with "
+                    "code of its own that rotates, build the Rope by hand"
+                )
+            raise ConfigError(f"{config.origin}: {subject}, {self.refusal}")
+        for guard in self.guards:
+            value = config.at(guard.key) or Value(config.origin, config.path + guard.key, None)
+            if guard.override not in overrides and not guard.accepts(value.raw):
+                raise value.error(f", {guard.reason}")
+
     def view(self, config: Keys) -> Keys:
         """`config` with this family's names and defaults."""
         # transformers 4 left default values out of nested configs. At the top, missing sizes mean a broken file.
@@ -133,6 +205,8 @@ class Family:
 
 @dataclass(frozen=True, kw_only=True)
 class TextFamily(Family):
+    """The row of a model whose layers read one sequence of tokens."""
+
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """`rope_parameters` for a config that has neither them nor `rope_scaling`."""
     types: Mapping[str, str] = field(default_factory=dict)
@@ -146,10 +220,14 @@ class TextFamily(Family):
     """YaRN's `mscale_all_dim` changes the softmax scale."""
     trailing: bool = False
     """The head's last features are rotated, not its first."""
-    reverse: bool = False
-    """Pairs rotate by the negative angle."""
-    axes: str | None = None
-    """M-RoPE: `sections` or `interleaved` by `mrope_section`; `alternate` between two axes; `text`: read for text."""
+    pairing_keys: Mapping[str, str] = field(default_factory=lambda: {"rope_traditional": "adjacent"})
+    """Keys that state the pairing, and the one that true means. `rope_traditional` is MLX's."""
+    axes: AxesRule = mrope
+    query_scale: Callable[[Keys], str | None] | None = None
+    """The formula by which the model scales its queries, if the config switches that on."""
+    indexer: Indexer | None = None
+    prediction_kind: str | None = None
+    """The kind of the layers for multi-token prediction, if the config does not list it."""
     rotates: RopeRule = flagged
     by_kind: Mapping[str, LayerKind] = field(default_factory=dict)
     keyed: bool = False
@@ -170,7 +248,9 @@ class TextFamily(Family):
         """The keys that the reader understands in this family's configs."""
         kinds = self.by_kind.values()
         keys = {
-            *(key for keys in {**_READ_EVERYWHERE, **NAMES, **self.names}.values() for key in keys),
+            *(key for keys in {**NAMES, **self.names}.values() for key in keys),
+            *(key for key in _READ_EVERYWHERE if key not in self.names),
+            *self.pairing_keys,
             *(kind.base_key for kind in kinds),
             *(kind.head[0] for kind in kinds if kind.head),
             *(guard.key for guard in self.guards),
@@ -178,43 +258,8 @@ class TextFamily(Family):
             *self.other_keys,
             self.base_ratio_key,
             self.scaling_key.key if self.scaling_key else None,
-            "rope_interleave" if self.latent else None,
         }
         return {key for key in keys if key}
-
-
-def by_name(rows: Mapping[str, F]) -> dict[str, F]:
-    """A table with one name in each key, from one whose keys list, separated by spaces, the names that share a row."""
-    return {name: family for names, family in rows.items() for name in names.split()}
-
-
-_READ_EVERYWHERE = {
-    key: (key,)
-    for key in (
-        *("head_dim", "rotary_dim", "rope_parameters", "rope_scaling", "rope_scaling_layers", "rope_traditional"),
-        *("no_rope_layers", "no_rope_layer_interval", "max_position_embeddings", "original_max_position_embeddings"),
-    )
-}
-
-
-Pairs = tuple[int, ...]
-Split = Callable[[Keys, int], Pairs]
-"""How many pairs each axis rotates, from the config and `head_dim`."""
-AxisScaling = Callable[[Keys, float, Pairs], Scaling | None]
-"""How the frequencies differ from the usual ones, from the config, the base and the pairs of each axis."""
-
-
-def equal_shares(config: Keys, head_dim: int) -> Pairs:
-    """Half of the head for each of two axes."""
-    return (whole_pairs(config, head_dim, 4),) * 2
-
-
-def whole_pairs(config: Keys, head_dim: int, divisor: int) -> int:
-    if head_dim % divisor:
-        raise Value(config.origin, config.spell("head_dim"), head_dim).error(
-            f", but this family's axes need a multiple of {divisor}"
-        )
-    return head_dim // divisor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,14 +267,20 @@ class VisionFamily(Family):
     """The row of a vision tower or of a diffusers model."""
 
     coordinates: Coordinates | None = None
-    split: Split = equal_shares
+    split: SplitRule = field(default=shares(4, 1, 1))
+    head_is_sum: bool = False
+    """No key states the size of a head: it holds exactly the pairs of `split`."""
     layout: type[Axes] | None = Axial
     """None for a model that counts its tokens in one sequence, as text models do."""
-    axis_scaling: AxisScaling | None = None
     fixed_base: bool = False
     """The base is a constant in the model's code, which no key changes."""
 
     def known_keys(self) -> set[str]:
         base = () if self.fixed_base else (*self.names.get(BASE, (BASE,)), *SECTIONS)
-        named = (key for keys in self.names.values() for key in keys)
+        named = (key for name, keys in self.names.items() if name != BASE for key in keys)
         return {*base, *named, *self.other_keys, *(guard.key for guard in self.guards)}
+
+
+def by_name(rows: Mapping[str, F]) -> dict[str, F]:
+    """A table with one name in each key, from one whose keys list, separated by spaces, the names that share a row."""
+    return {name: family for names, family in rows.items() for name in names.split()}

@@ -16,6 +16,7 @@ from ..axes import Axes
 from ..core.scalars import each, finite, integer, positive
 from ..scaling import Divisors, Linear, LongRope, Proportional, Scaling, Vector, Yarn
 from .description import ConfigError, Description, RopeFields
+from .scalings import MISTRAL_QUERY_SCALE
 from .tables.gguf import ARCHITECTURES, WITHOUT_ROPE, Architecture, Sliding
 
 try:
@@ -128,6 +129,10 @@ def _describe(model: _File, origin: str, overridden: Collection[str]) -> Descrip
     if unknown := sorted(model.keys("rope.") - _ROPE_KEYS - replaced):
         raise ValueError(f"{model.name(unknown[0])} is not a key that ropekit knows, and it may change the rotation")
     depth = _depth(model)
+    if row.rope_depth not in (None, depth):
+        raise ValueError(
+            f"it has {depth} layers, and llama.cpp gives {model.architecture} RoPE only with {row.rope_depth}"
+        )
     full = _full_layer(model, row, depth, overridden)
     slides = _slides(model, row.sliding, depth) if row.sliding else []
     rotates = _rotates(model, row, depth, slides)
@@ -142,7 +147,16 @@ def _describe(model: _File, origin: str, overridden: Collection[str]) -> Descrip
 
     longest = model.get("context_length", count, None)
     trained = model.get("rope.scaling.original_context_length", integer, 0) or (None if full.scaling else longest)
-    return Description(origin, model.architecture, tuple(layers), tuple(kinds), trained, longest, row.permuted)
+    description = Description(origin, model.architecture, tuple(layers), tuple(kinds), trained, longest, row.permuted)
+    predicting = model.get("nextn_predict_layers", integer, 0) if len(set(kinds)) == len(set(layers)) == 1 else 0
+    return replace(description, query_scale=_query_scale(model, row), prediction_layers=(layers[0],) * predicting)
+
+
+def _query_scale(model: _File, row: Architecture) -> str | None:
+    if not (weight := model.get("attention.temperature_scale", finite, 0.0)) or row.query_scale:
+        return row.query_scale
+    length = model.get("attention.temperature_length", count, None) or _trained_length(model)
+    return MISTRAL_QUERY_SCALE.format(weight, length)
 
 
 def _row(model: _File) -> Architecture:
@@ -212,7 +226,7 @@ def _full_layer(model: _File, row: Architecture, depth: int, overridden: Collect
     pairs = (rotary_dim or head_dim) // 2
     base = model.get("rope.freq_base", positive, 10000.0)
     axes = _axes(model, row.axes, pairs) if row.axes and "axes" not in overridden else None
-    scaled = None if "scaling" in overridden else _scaling(model, row, pairs, base)
+    scaled = _still_pairs(model, row, pairs) if "scaling" in overridden else _scaling(model, row, pairs, base)
     return RopeFields(head_dim, base, rotary_dim=rotary_dim, pairing=row.pairing, scaling=scaled, axes=axes)
 
 
@@ -324,6 +338,15 @@ def _scaling(model: _File, row: Architecture, pairs: int, base: float) -> Scalin
         return LongRope(short, long, trained, factor=reach, attention_factor=magnitude)
     values = divisors.get(_FIXED, np.ones(pairs)) * slowed
     return (magnitude == 1 and _proportional(values)) or Divisors(tuple(values), attention_factor=magnitude)
+
+
+def _still_pairs(model: _File, row: Architecture, pairs: int) -> Scaling | None:
+    """What stays of the file's scaling when the caller replaces it: which pairs Gemma 4 does not rotate."""
+    if not row.needs_divisors:
+        return None
+    if (divisors := _divisors(model, pairs).get(_FIXED)) is None:
+        raise ValueError(f"{_FIXED} is missing, and {model.architecture} says there which pairs rotate")
+    return _proportional(np.where(divisors < _UNROTATED, 1.0, divisors))
 
 
 def _factor(model: _File) -> float:

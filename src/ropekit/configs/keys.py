@@ -123,6 +123,10 @@ class Keys:
             return value
         raise self.missing(name)
 
+    def part(self, key: str) -> "Keys | None":
+        """The object under exactly this key, if it holds one."""
+        return Keys(self.origin, raw, f"{self.path}{key}.") if isinstance(raw := self.raw.get(key), Mapping) else None
+
     def is_null(self, name: str) -> bool:
         """Whether the key is there and null, which for a few keys means something else than leaving it out."""
         return self.raw.get(name, ...) is None

@@ -4,8 +4,24 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ..scaling import NTK, DynamicNTK, Linear, Llama3, LongRope, Proportional, Scaling, SteppedNTK, Yarn
-from .description import ConfigError
+import numpy as np
+
+from ..scaling import (
+    NTK,
+    Divisors,
+    DynamicNTK,
+    Frequencies,
+    Linear,
+    Llama3,
+    LongRope,
+    Proportional,
+    Scaling,
+    SteppedNTK,
+    Vector,
+    Yarn,
+    head_frequencies,
+)
+from .description import ConfigError, Overrides, RopeFields
 from .family import LayerKind, TextFamily
 from .keys import (
     BASE,
@@ -23,10 +39,17 @@ from .keys import (
 OLDER_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 GTE_NTK = "GTE's ntk"
 """The `rope_type` that GTE's row gives to its `ntk`. No config can name it, since names are read in lower case."""
+MISTRAL_QUERY_SCALE = "1 + {:g} * ln(1 + floor(p / {})) at position p, in every layer"
 
 
 def gather(
-    config: Keys, family: TextFamily, name: str, kind: LayerKind, scaled: bool, own: Mapping[str, float]
+    config: Keys,
+    family: TextFamily,
+    name: str,
+    kind: LayerKind,
+    scaled: bool,
+    own: Mapping[str, float],
+    overrides: Overrides,
 ) -> Parameters | None:
     """The parameters of a layer whose kind is `name`, or None if it has no RoPE."""
     label = kind.label or name
@@ -57,6 +80,8 @@ def gather(
     assumed = Keys(config.origin, {} if sections else kind.parameters or family.parameters, "the family's default ")
     if not scaled:
         sections = [_unscaled(section) for section in sections]
+    for older in sections[1 + keyed :]:
+        _check_agree(sections[0], older, family, overrides)
     types = [_type(section, family) for section in (*sections, assumed)]
     named = [found for found in types if found]
     if added:
@@ -68,6 +93,18 @@ def gather(
         for section, found in zip(sections, types, strict=False)
     ]
     return Parameters(config, Keys(config.origin, own, config.path), sections, assumed, rope_type, type_value)
+
+
+def _check_agree(newer: Keys, older: Keys, family: TextFamily, overrides: Overrides) -> None:
+    """Refuses `rope_parameters` and `rope_scaling` that disagree, since programs differ in which one they obey."""
+    ours, theirs = _type(newer, family), _type(older, family)
+    clashes = [(ours[1], theirs[1])] if ours and theirs and ours[0] not in ("default", theirs[0]) else []
+    clashes += [(value, other) for key, value in newer.entries() if key not in TYPE_KEYS and (other := older.get(key))]
+    for value, other in clashes:
+        key = value.key.rpartition(".")[2]
+        argument = {BASE: "base", FRACTION: "rotary_dim"}.get(key, "axes" if key in BESIDE_SCALING else "scaling")
+        if value.raw != other.raw and argument not in overrides:
+            raise value.error(f", but {other}, and programs differ in which they obey. Remove one, or pass {argument}=")
 
 
 def _added_scaling(config: Keys, family: TextFamily) -> bool:
@@ -133,6 +170,37 @@ def read_scaling(parameters: Parameters, family: TextFamily, pairs: int) -> Scal
             raise stated.error(f", but {value}, and they make different scalings. Remove one, or pass scaling=")
         return scaling or other
     return scaling
+
+
+def own_scaling(parameters: Parameters) -> Scaling | None:
+    """What stays of the config's scaling when the caller replaces it: which pairs proportional RoPE leaves still."""
+    fraction = parameters.get(FRACTION) if parameters.type == "proportional" else None
+    return Proportional(read_fraction(fraction)) if fraction else None
+
+
+def composed(layer: RopeFields, scaling: Scaling | None, subject: str) -> Scaling | None:
+    """`scaling` on top of the family's own frequencies, which `layer.scaling` holds. `subject` starts the error."""
+    own = layer.scaling
+    if own is None or isinstance(scaling, Frequencies) or type(own) is type(scaling) is Proportional:
+        return scaling
+    if scaling is None:
+        return own
+    if isinstance(scaling, Linear) and isinstance(own, Linear | Proportional):
+        return replace(own, factor=own.factor * scaling.factor)
+
+    def frequencies(scaling: Scaling | None) -> Vector:
+        pairs = (layer.rotary_dim or layer.head_dim - layer.rotary_start) // 2
+        return head_frequencies(layer.base, pairs, scaling, layer.axes)
+
+    ratios = frequencies(own) / frequencies(None)
+    # Most scalings look at each frequency, so their meaning is clear only for pairs that keep theirs or stand still.
+    is_clear = isinstance(scaling, Linear) or np.isin(np.abs(ratios), (0, 1)).all()
+    if not is_clear or scaling.for_length(1) is not scaling or scaling.softmax_factor != 1:
+        raise ConfigError(
+            f"{subject}, but this family has frequencies of its own or rotates the other way, and that cannot be "
+            f"combined with {type(scaling).__name__}. Pass the frequencies that you want as scaling=Frequencies(...)"
+        )
+    return Frequencies(tuple(ratios * frequencies(scaling)), attention_factor=scaling.attention_factor)
 
 
 def base_multiplier(parameters: Parameters) -> float:
@@ -214,6 +282,8 @@ def _longrope(parameters: Parameters, family: TextFamily, pairs: int) -> Scaling
         magnitudes["long_attention_factor"] = parameters.need("long_mscale").number()
     if stated := parameters.get("factor"):
         factor = stated.number()
+        if factor == 1 and short == long and "long_attention_factor" not in magnitudes:
+            return Divisors(short, **magnitudes)  # as `hf.set_scaling` writes a scaling that configs have no type for
     elif magnitudes and not parameters.get(MAX_LENGTH):
         factor = 1.0
     else:
@@ -293,6 +363,18 @@ def meta_scaling(switch: Value, config: Keys) -> None:
             "scaling=Llama3(8, 8192) for Llama 3.1 and 3.3, scaling=Llama3(32, 8192) for Llama 3.2 1B and 3B, "
             "scaling=Llama3(16, 8192, high_freq_factor=1) for Llama 4 Scout"
         )
+
+
+def deepseek_scaling(factor: Value, config: Keys) -> Scaling | None:
+    """DeepSeek's inference code applies YaRN if `max_seq_len` is past the trained length, with no attention factor."""
+    length = config.need("original_seq_len").integer()
+    if config.need("max_seq_len").integer() <= length:
+        return None
+    magnitude = 0.1 * config.need("mscale").number(zero=True) * math.log(factor.number()) + 1
+    fast, slow = (config.need(key).number() for key in ("beta_fast", "beta_slow"))
+    return Yarn(
+        factor.number(), length, beta_fast=fast, beta_slow=slow, attention_factor=1, softmax_factor=magnitude**2
+    )
 
 
 def mistral_scaling(block: Value, config: Keys) -> Scaling:

@@ -49,6 +49,12 @@ def load(source: Any, revision: str | None, subfolder: str | os.PathLike[str] | 
     )
 
 
+def is_loaded(source: Any) -> bool:
+    """Whether `source` describes a model in memory, as a transformers config does, and not weights on disk."""
+    # A config's `to_dict()` holds `return_dict`, which `save_pretrained` leaves out.
+    return "return_dict" in source if isinstance(source, Mapping) else hasattr(source, "to_dict")
+
+
 def _what(source: Any, path: Path | None) -> str:
     return f"the local path {path}" if path else f"a {type(source).__name__}"
 

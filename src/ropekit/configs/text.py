@@ -2,60 +2,117 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..axes import Axes, Interleaved, Sections
+from ..axes import Axes
 from ..core.plan import MAX_HEAD_DIM
 from ..core.scalars import integer, positive
-from ..scaling import Frequencies, Scaling, Yarn
-from . import stray_keys
-from .description import ConfigError, Description, RopeFields
-from .family import FULL, INDEXED, LINEAR, SLIDING, LayerKind, TextFamily
-from .keys import BASE, FRACTION, MAX_LENGTH, TRAINED_LENGTH, Keys, Parameters, Value
-from .scalings import base_multiplier, gather, read_fraction, read_scaling
-from .tables.text import FAMILIES, PARAMS_JSON, ROPE_OF_OTHER_PARTS, TEXT_MODELS, UNKNOWN, UNKNOWN_BY_KEY
+from ..scaling import Frequencies, Yarn
+from . import scalings, stray_keys
+from .description import ConfigError, Description, Overrides, RopeFields
+from .family import FULL, INDEXED, LINEAR, SLIDING, Indexer, LayerKind, TextFamily
+from .keys import BASE, FRACTION, MAX_LENGTH, SECTIONS, TRAINED_LENGTH, Keys, Parameters, Value
+from .tables.text import DEEPSEEK_JSON, FAMILIES, PARAMS_JSON, ROPE_OF_OTHER_PARTS, TEXT_MODELS, UNKNOWN, UNKNOWN_BY_KEY
 
 MAX_DEPTH = 8
+MAX_LAYERS = 4096
+WITHOUT_ROPE = frozenset({LINEAR, "conv", "mlp", "moe", "cross_attention", "no_attention"})
+"""Kinds of layer that have no RoPE, unless their family's row says otherwise."""
 
+_MAX_FORMS = 64
+_WITH_ROPE = {FULL, SLIDING, INDEXED, "chunked_attention", "reference_sliding_attention", "hybrid"}
+_OLDER_KINDS = {
+    "attention": FULL,
+    "mamba": LINEAR,
+    **dict.fromkeys(("deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse"), INDEXED),
+}
 _TEXT_KEYS = (
-    "text_config",
-    "thinker_config",
-    "llm_config",
-    "language_config",
-    "decoder_config",
-    "decoder",
-    "vlm_config",
+    *("text_config", "thinker_config", "llm_config", "language_config", "decoder_config", "decoder", "vlm_config"),
+    *("talker_config", "transformer_layer_config"),
 )
+_PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _POSITION_KEY = re.compile(r"(?<![a-z])(m?rope|rotary|alibi|xpos)|ntk")
+_UNKNOWABLE = (
+    "ropekit cannot know how its features pair, nor whether its code has a scaling, axes, or unrotated features or "
+    "layers that the config does not state. Look in the model's code, and"
+)
+_IN_CODE = "with base=, scaling= and rotary_dim= for what only the code states"
+_BEARS_ON_ROPE = re.compile("rope|rotary|head_dim|num_attention_heads|hidden_size|position")
 
 
-class TextModel(NamedTuple):
-    model_type: str
-    family: TextFamily
-    config: Keys
-    """With the family's names and defaults."""
-    outer: list[Keys]
-    """The configs that enclose `config`, in which a user may have put a RoPE setting by mistake."""
+class _Form(NamedTuple):
+    """All that sets one layer apart from another. Layers with equal forms are read once."""
+
+    kind: str
+    rotates: bool
+    scaled: bool
+    own_keys: dict[str, Any]
+    own_values: dict[str, float]
 
 
-def identify(config: Keys, overrides: Mapping[str, Any]) -> TextModel:
-    model_type, config, outer = _descend(config)
+def read(source: Keys, overrides: Overrides, *, loaded: bool, indexer: bool) -> Description:
+    """What `overrides` replace is not read, so that each is a way past a refusal. The caller applies them.
+
+    `loaded` says that the config is a loaded model's, and not that of weights on disk.
+    """
+    model_type, config, outer = _descend(source)
     row = _row(model_type)
-    family = (FAMILIES[row] if row else _unknown(model_type, config, overrides)).variant_for(config)
-    if family.refusal:
-        raise ConfigError(f"{config.origin}: model_type is {model_type!r}, {family.refusal}")
-    for guard in family.guards:
-        guard.check(config, overrides)
-    return TextModel(model_type, family, family.view(config), outer)
+    try:
+        family = (FAMILIES[row] if row else _unknown(model_type, config, overrides)).variant_for(config)
+        family.check(config, f"{config.path}model_type is {model_type!r}", overrides)
+    except ConfigError as error:
+        others = [path for path in stray_keys.parts_with_rope(source) if not config.path.startswith(f"{path}.")]
+        tower = ". For its vision tower, pass part='vision'" if source.part("vision_config") else ""
+        raise ConfigError(f"{error}{stray_keys.advice_on_parts(others)}{tower}") from None
+    if family.permuted and not loaded:
+        family = family.but(pairing="adjacent")
+    if not row and "head_dim" in overrides:  # the caller knows the head on which a fraction counts, and we may not
+        config = replace(config, raw={**config.raw, "head_dim": overrides["head_dim"]})
+    config = family.view(config)
+
+    counted = kinds_of(config, family)
+    kinds = counted or [FULL]
+    layers = _layers(config, family, kinds, overrides)
+    distinct, known = list(dict.fromkeys(layers)), family.known_keys()
+    stray_keys.check(config, known, distinct, overrides)
+    if "rotary_dim" not in overrides and all(layer.rotary_dim == 0 for layer in distinct):
+        raise ConfigError(f"{config.origin}: the model has no RoPE in any layer (model_type is {model_type!r})")
+    for enclosing in outer:
+        stray_keys.check_outer(enclosing, config, known, distinct, overrides)
+    if not row:
+        stray_keys.check_unknown(config, known, distinct, overrides)
+        _check_kinds_are_stated(config, family, kinds)
+
+    longest = value.integer() if (value := config.get(MAX_LENGTH)) else None
+    trained = _trained_length(config, distinct) or longest
+    extra = _prediction_layers(config, family, kinds, overrides) if counted and row else []
+    if indexer:
+        if not family.indexer:
+            raise ConfigError(f"{config.origin}: ropekit knows no indexer in {model_type!r}. Build its Rope by hand")
+        layers = tuple(_indexer(config, family.indexer, *pair) for pair in zip(kinds, layers, strict=True))
+        extra = [(kind, _indexer(config, family.indexer, kind, layer)) for kind, layer in extra]
+    return Description(
+        config.origin,
+        model_type,
+        layers,
+        tuple(kinds),
+        trained,
+        longest,
+        counted=bool(counted),
+        part="indexer" if indexer else "text",
+        query_scale=None if indexer else _query_scale(config, family),
+        prediction_layers=tuple(layer for _, layer in extra),
+    )
 
 
 def model_type_of(config: Keys) -> str:
-    """In lower case, and empty if the config has none. Meta's and Mistral's own format is `PARAMS_JSON`."""
+    """In lower case, and empty if the config has none. Some makers' own formats are known by their keys."""
     model_type = value.name() if (value := config.get("model_type")) else ""
     if model_type in ("", "transformer") and config.get("dim") and config.get("n_heads"):
+        if all(map(config.get, ("moe_inter_dim", "kv_lora_rank", "qk_rope_head_dim"))):
+            return DEEPSEEK_JSON
         # Other code bases have `dim` and `n_heads` too, with other conventions.
         marks = ("multiple_of", "ffn_dim_multiplier", "hidden_dim", "n_kv_heads")
         if not config.get("_class_name") and (config.origin.endswith(PARAMS_JSON) or any(map(config.get, marks))):
@@ -80,7 +137,7 @@ def _descend(config: Keys) -> tuple[str, Keys, list[Keys]]:
         # A text model may hold other models' configs too, such as an audio decoder's.
         is_text = model_type in FAMILIES or any(_POSITION_KEY.search(key) for key in config)
         keys = _TEXT_KEYS[:1] if is_text else _TEXT_KEYS
-        key = next((key for key in keys if isinstance(config.raw.get(key), Mapping)), None)
+        key = next((key for key in keys if config.part(key)), None)
         if key is None:
             if value := config.get("text_config"):
                 raise value.error(", but must be an object, {...}")
@@ -106,37 +163,32 @@ def _unknown(model_type: str, config: Keys, overrides: Mapping[str, Any]) -> Tex
     if class_name := config.get("_class_name"):
         subject = f"{config.origin}: {class_name}, an unknown model"
     position_keys = [key for key in config if _POSITION_KEY.search(key)]
+    parts = stray_keys.parts_with_rope(config)
+    # Beside the model's own RoPE keys or the caller's pairing, a tower's or an audio encoder's keys are no doubt.
+    if parts and not ((position_keys or "pairing" in overrides) and all(map(stray_keys.OTHER_PART.search, parts))):
+        raise ConfigError(f"{subject}. If an object in it only holds this model's RoPE settings, move them to the top")
+    if not position_keys:
+        subject += ", and no key speaks of RoPE, so the model may have no RoPE"
     if _takes_images(config) and not {"pairing", "axes"} <= set(overrides):
         hint = "" if model_type or class_name else " For a diffusers model, pass the model itself and not its config."
         raise ConfigError(
-            f"{subject}, and its keys are those of an image or video model, which may have no RoPE.{hint} Look in the "
-            "model's code, and pass both pairing= and axes= (None if it counts its tokens in one sequence)"
+            f"{subject}. Its keys are those of an image or video model.{hint} {_UNKNOWABLE} pass both pairing= and "
+            f"axes= (None if it counts its tokens in one sequence), {_IN_CODE}"
         )
     if "pairing" not in overrides:
-        if config.get("vision_config"):
-            subject += " (for its vision tower, pass part='vision')"
-        doubt = "" if position_keys else ", and no key speaks of RoPE, so the model may have no RoPE"
-        raise ConfigError(
-            f"{subject}{doubt}. No config says how features pair: look in the model's code, and pass "
-            "pairing='half' or pairing='adjacent'"
-        )
+        raise ConfigError(f"{subject}. {_UNKNOWABLE} pass pairing='half' or pairing='adjacent', {_IN_CODE}")
     return next((family for key, family in UNKNOWN_BY_KEY.items() if key in position_keys and config.raw[key]), UNKNOWN)
 
 
-MAX_LAYERS = 4096
-
-WITHOUT_ROPE = frozenset({LINEAR, "conv", "mlp", "moe", "cross_attention", "no_attention"})
-"""Kinds that have no RoPE in any family."""
-
-_WITH_ROPE = {FULL, SLIDING, INDEXED, "chunked_attention", "reference_sliding_attention", "hybrid"}
-_BEARS_ON_ROPE = re.compile("rope|rotary|head_dim|num_attention_heads|hidden_size|position")
-_OLDER_KINDS = {
-    "attention": FULL,
-    "mamba": LINEAR,
-    "deepseek_sparse_attention": INDEXED,
-    "qwen_sparse_attention": INDEXED,
-    "minimax_m3_sparse": INDEXED,
-}
+def _check_kinds_are_stated(config: Keys, family: TextFamily, kinds: Sequence[str]) -> None:
+    """Many families leave RoPE out of one kind of attention, or give it another base, and no key of theirs says so."""
+    rotating = set(kinds) - WITHOUT_ROPE
+    is_keyed = any(rotating <= set(part.raw) for part in map(config.part, SECTIONS) if part)
+    if len(rotating) > 1 and not (is_keyed or family.by_kind or config.get("no_rope_layers")):
+        raise config.need("layer_types").error(
+            ", and ropekit cannot know whether this family's kinds of layer rotate alike. If its code says so, remove "
+            "the key. Otherwise state rope_parameters for each layer type, with null for those without RoPE"
+        )
 
 
 def kinds_of(config: Keys, family: TextFamily) -> Sequence[str] | None:
@@ -170,7 +222,7 @@ def own_keys(config: Keys, count: int) -> list[dict[str, Any]]:
     return changes
 
 
-def own_values(config: Keys, family: TextFamily, count: int) -> dict[str, list[float]]:
+def _own_values(config: Keys, family: TextFamily, count: int) -> dict[str, list[float]]:
     """The settings that the config lists layer by layer."""
     values = {name: config.stated(key) for name, key in family.lists.items()}
     return {
@@ -178,11 +230,6 @@ def own_values(config: Keys, family: TextFamily, count: int) -> dict[str, list[f
         for name, value in values.items()
         if value and (family.lists[name] != name or isinstance(value.raw, list | tuple))
     }
-
-
-def scaled_layers(config: Keys, count: int) -> set[int]:
-    value = config.get("rope_scaling_layers")
-    return {item.integer(zero=True) for item in value.items()} if value else set(range(count))
 
 
 def _kind(item: Value, family: TextFamily) -> str:
@@ -193,63 +240,28 @@ def _kind(item: Value, family: TextFamily) -> str:
     return kind
 
 
-MAX_FORMS = 64
-
-Overrides = Mapping[str, Any]
-
-
-class _Form(NamedTuple):
-    """All that sets one layer apart from another. Layers with equal forms are read once."""
-
-    kind: str
-    rotates: bool
-    scaled: bool
-    own_keys: dict[str, Any]
-    own_values: dict[str, float]
-
-
-def read(source: Keys, overrides: Overrides) -> Description:
-    """What `overrides` replace is not read, so that each is a way past a refusal. The caller applies them."""
-    model_type, family, config, outer = identify(source, overrides)
-    counted = kinds_of(config, family)
-    kinds = [FULL] if counted is None else counted
+def _layers(config: Keys, family: TextFamily, kinds: Sequence[str], overrides: Overrides) -> tuple[RopeFields, ...]:
     rotates = family.rotates(config, kinds)
-    scaled = scaled_layers(config, len(kinds))
+    listed = config.get("rope_scaling_layers")
+    scaled = {item.integer(zero=True) for item in listed.items()} if listed else range(len(kinds))
     changes = own_keys(config, len(kinds))
-    lists = own_values(config, family, len(kinds))
-
+    lists = _own_values(config, family, len(kinds))
     forms: list[_Form] = []
     distinct: list[RopeFields] = []
     found = []
     for i, kind in enumerate(kinds):
-        raws = {name: values[i] for name, values in lists.items()}
-        form = _Form(kind, rotates[i], i in scaled, changes[i], raws)
+        form = _Form(kind, rotates[i], i in scaled, changes[i], {name: values[i] for name, values in lists.items()})
         if form not in forms:
-            if len(forms) == MAX_FORMS:
-                raise ConfigError(f"{config.origin}: its layers are of more than {MAX_FORMS} different forms")
+            if len(forms) == _MAX_FORMS:
+                raise ConfigError(f"{config.origin}: its layers are of more than {_MAX_FORMS} different forms")
             forms.append(form)
             distinct.append(_layer(config, family, form, overrides))
         found.append(distinct[forms.index(form)])
-    if "rotary_dim" not in overrides and all(layer.rotary_dim == 0 for layer in distinct):
-        raise ConfigError(f"{config.origin}: the model has no RoPE in any layer (model_type is {model_type!r})")
-    known = family.known_keys()
-    stray_keys.check(config, known, distinct, overrides)
-    for enclosing in outer:
-        stray_keys.check_outer(enclosing, config, known, distinct, overrides)
-
-    longest = value.integer() if (value := config.get(MAX_LENGTH)) else None
-    return Description(
-        config.origin,
-        model_type,
-        tuple(found),
-        tuple(kinds),
-        trained_length=_trained_length(config, distinct) or longest,
-        max_length=longest,
-        counted=counted is not None,
-    )
+    return tuple(found)
 
 
 def _layer(config: Keys, family: TextFamily, form: _Form, overrides: Overrides) -> RopeFields:
+    """If `overrides` hold a scaling, the result's has only the family's own frequencies, to which that is added."""
     kind = family.by_kind.get(form.kind, LayerKind())
     if kind.family:
         family, config = kind.family, kind.family.view(config)
@@ -258,29 +270,32 @@ def _layer(config: Keys, family: TextFamily, form: _Form, overrides: Overrides) 
     identity = RopeFields(head_dim, rotary_dim=0)
     if (form.kind in WITHOUT_ROPE and not kind.family) or not (form.rotates or family.softmax):
         return identity
-    parameters = gather(config, family, form.kind, kind, form.scaled, form.own_values)
+    parameters = scalings.gather(config, family, form.kind, kind, form.scaled, form.own_values, overrides)
     if parameters is None or not (width := _width(parameters, family, head_dim, overrides)):
         return identity
     base = positive("base", overrides["base"]) if "base" in overrides else read_base(parameters, family)
-    scaling = None if "scaling" in overrides else read_scaling(parameters, family, width // 2)
-    if "base" not in overrides and "scaling" not in overrides:
-        base *= base_multiplier(parameters)
+    replaced = "scaling" in overrides
+    scaling = scalings.own_scaling(parameters) if replaced else scalings.read_scaling(parameters, family, width // 2)
+    if "base" not in overrides and not replaced:
+        base *= scalings.base_multiplier(parameters)
     if not form.rotates:  # latent attention scales its softmax in these layers too
+        scaling = overrides.get("scaling", scaling)
         return replace(identity, scaling=scaling) if scaling and scaling.softmax_factor != 1 else identity
     if isinstance(scaling, Yarn) and base <= 1 and "base" not in overrides:
         raise parameters.need(BASE).error(", but YaRN needs a base above 1")
-    if family.reverse:
-        scaling = _reversed(parameters, scaling, base, width // 2)
     start = head_dim - width if family.trailing else 0
-    return RopeFields(
+    layer = RopeFields(
         head_dim,
         base,
         rotary_dim=None if start + width == head_dim else width,
         rotary_start=start,
-        pairing=overrides.get("pairing") or _pairing(config, family),
-        scaling=scaling,
-        axes=None if "axes" in overrides else _axes(parameters, family, width // 2),
+        pairing=overrides.get("pairing") or _pairing(config, family.pairing_keys, family.pairing),
+        axes=_axes(parameters, family, width // 2, overrides),
     )
+    if family.own_frequencies and not isinstance(overrides.get("scaling"), Frequencies):
+        own = family.own_frequencies(config, base, layer.axes.pairs if layer.axes else (width // 2,))
+        scaling = scalings.composed(replace(layer, scaling=own), scaling, f"{config.origin}: {parameters.type_value}")
+    return replace(layer, scaling=scaling)
 
 
 def _seen_by(config: Keys, kind: LayerKind, own_keys: Mapping[str, Any]) -> Keys:
@@ -334,7 +349,7 @@ def _width(parameters: Parameters, family: TextFamily, head_dim: int, overrides:
         if not fraction and not count:
             fraction = parameters.get(FRACTION)
             count = None if config.is_null("rotary_dim") else config.default("rotary_dim")
-    width = int(head_dim * read_fraction(fraction)) if fraction else head_dim
+    width = int(head_dim * scalings.read_fraction(fraction)) if fraction else head_dim
     if count:
         if fraction and count.integer(zero=True) != width:
             raise count.error(f", but {fraction}, which makes {width} of {head_dim}. Correct one, or pass rotary_dim=")
@@ -352,47 +367,26 @@ def read_base(parameters: Parameters, family: TextFamily) -> float:
     # Some configs switch RoPE off with a null base, so that is not given the family's default.
     null = config.is_null(config.names[BASE][0]) or any(section.is_null(BASE) for section in parameters.sections)
     if not (base := parameters.stated(BASE) if null else parameters.get(BASE)):
-        raise config.missing(BASE, "The model may have no RoPE. If it has, state its base in the config or pass base=")
+        doubt = "The model may have no RoPE. If its code has one, pass" if null else "Look in the model's code: pass"
+        raise config.missing(BASE, f"{doubt} base=, and any scaling=")
     ratio = config.get(family.base_ratio_key) if family.base_ratio_key else None
     return base.number() * (ratio.number() if ratio else 1)
 
 
-def _pairing(config: Keys, family: TextFamily) -> str:
-    """`rope_traditional` is MLX's name for adjacent pairs."""
-    keys = ("rope_traditional", "rope_interleave") if family.latent else ("rope_traditional",)
-    if stated := replace(config, names={"adjacent": keys}).stated("adjacent"):
-        return "adjacent" if stated.flag() else "half"
-    return family.pairing
+def _pairing(config: Keys, keys: Mapping[str, str], default: str) -> str:
+    if not (stated := replace(config, names={"pairing": tuple(keys)}).stated("pairing")):
+        return default
+    true_is_half = keys[stated.key.removeprefix(config.path)] == "half"
+    return "half" if stated.flag() == true_is_half else "adjacent"
 
 
-def _reversed(parameters: Parameters, scaling: Scaling | None, base: float, pairs: int) -> Frequencies:
-    if scaling and scaling.for_length(1) is not scaling:
-        raise (parameters.type_value or parameters.need(BASE)).error(
-            ", which depends on the length, but this family rotates the other way and so needs fixed frequencies. "
-            "Pass scaling=Frequencies(...) with negative values"
-        )
-    frequencies = np.array([base ** (-i / pairs) for i in range(pairs)])
-    if scaling is None:
-        return Frequencies(tuple(-frequencies))
-    return Frequencies(tuple(-scaling.scale(frequencies, base)), attention_factor=scaling.attention_factor)
-
-
-def _axes(parameters: Parameters, family: TextFamily, pairs: int) -> Axes | None:
-    if family.axes == "alternate":
-        return Interleaved((pairs - pairs // 2, pairs // 2))
-    asked = parameters.type_value and parameters.type_value.name() == "mrope"
-    if family.axes == "text" or not (asked or parameters.get("mrope_section")):
-        return None
-    value = parameters.need("mrope_section")
-    counts = [item.integer(zero=True) for item in value.items(1, 16)]
-    stated = parameters.get("mrope_interleaved") or parameters.get("interleaved")
-    if stated.flag() if stated else family.axes == "interleaved":
-        # The models' code gives pairs to the later axes in rotation, and the rest to the first, whatever its count.
-        later = [min(count, len(range(axis, pairs, len(counts)))) for axis, count in enumerate(counts[1:], 1)]
-        return Interleaved((pairs - sum(later), *later))
-    if sum(counts) != pairs:
-        raise value.error(f", but must add up to the {pairs} pairs that are rotated. Correct it, or pass axes=")
-    return Sections(tuple(counts))
+def _axes(parameters: Parameters, family: TextFamily, pairs: int, overrides: Overrides) -> Axes | None:
+    try:
+        return family.axes(parameters, pairs)
+    except ConfigError:
+        if "axes" not in overrides:
+            raise
+    return None
 
 
 def _trained_length(config: Keys, found: list[RopeFields]) -> int | None:
@@ -400,3 +394,60 @@ def _trained_length(config: Keys, found: list[RopeFields]) -> int | None:
         if length := getattr(layer.scaling, "trained_length", None):
             return int(length)
     return value.integer() if (value := config.stated(TRAINED_LENGTH)) else None
+
+
+def _query_scale(config: Keys, family: TextFamily) -> str | None:
+    """The family's own formula, or that of Mistral's keys, which the configs of several families hold."""
+    sections = [part for part in map(config.part, SECTIONS) if part and part.raw]
+    stated = [(section, "llama_4_scaling_beta") for section in sections or [Keys(config.origin, family.parameters)]]
+    for section, key in (*stated, (config.part("llama_4_scaling"), "beta")):
+        if section and (weight := section.get(key)) and weight.number(zero=True):
+            length = section.get(TRAINED_LENGTH) or config.get(TRAINED_LENGTH)
+            return scalings.MISTRAL_QUERY_SCALE.format(weight.number(), length.integer() if length else TRAINED_LENGTH)
+    if family.query_scale:
+        return family.query_scale(config)
+    switches = (value for key, value in config.entries() if re.search("logn_att|attn_temperature", key) and value.raw)
+    return next((f"a function of position that only the model's code states ({switch})" for switch in switches), None)
+
+
+def _prediction_layers(
+    config: Keys, family: TextFamily, main: Sequence[str], overrides: Overrides
+) -> list[tuple[str, RopeFields]]:
+    """The kind and RoPE of each layer for multi-token prediction. A doubt leaves these out, and refuses no others."""
+    with suppress(ConfigError):
+        extra = next((value.integer(zero=True, most=64) for key in _PREDICTION_KEYS if (value := config.get(key))), 0)
+        if not extra or config.get("mtp_per_layer_config") or not all(family.rotates(config, main)):
+            return []
+        count = len(main)
+        lists = (config.raw.get(key) for key in ("layer_types", "compress_ratios"))
+        if stated := config.get("mtp_layer_types"):
+            kinds = [_kind(item, family) for item in stated.items(extra, extra)]
+        elif any(isinstance(entries, list) and len(entries) == count + extra for entries in lists):
+            longer = replace(config, raw={**config.raw, config.names["num_hidden_layers"][0]: count + extra})
+            kinds = list(kinds_of(longer, family) or ())[count:]
+        elif family.prediction_kind or (len(set(main)) == 1 and not family.by_kind):
+            kinds = [family.prediction_kind or main[0]] * extra
+        else:
+            return []
+        return list(zip(kinds, _layers(config, family, [*main, *kinds], overrides)[count:], strict=True))
+    return []
+
+
+def _indexer(config: Keys, indexer: Indexer, kind: str, layer: RopeFields) -> RopeFields:
+    """The RoPE of the indexer that chooses the keys of `layer`. If that attends to all keys, the identity."""
+    key, default = indexer.head
+    size = replace(config, defaults={key: default}).need(key)
+    head_dim = size.integer(most=MAX_HEAD_DIM)
+    if layer.rotary_dim == 0 or indexer.kind not in (None, kind):
+        return RopeFields(head_dim, rotary_dim=0)
+    if (width := layer.rotary_dim or layer.head_dim - layer.rotary_start) > head_dim:
+        raise size.error(f", but {width} features are rotated")
+    return replace(
+        layer,
+        head_dim=head_dim,
+        rotary_dim=None if indexer.trailing else width,
+        rotary_start=head_dim - width if indexer.trailing else 0,
+        pairing=_pairing(config, {"indexer_rope_interleave": "adjacent"}, indexer.pairing),
+        # An indexer has no softmax.
+        scaling=replace(layer.scaling, softmax_factor=1.0) if isinstance(layer.scaling, Yarn) else layer.scaling,
+    )

@@ -1,18 +1,15 @@
 """Finds a vision tower or a diffusion transformer in a config, and reads it into a `Description`."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.scalars import positive
 from ..scaling import Scaling
-from . import stray_keys, text
-from .description import ConfigError, Description, RopeFields
+from . import scalings, stray_keys, text
+from .description import ConfigError, Description, Overrides, RopeFields
 from .family import LayerKind, Pairs, TextFamily, VisionFamily
 from .keys import BASE, FRACTION, Keys, Parameters
-from .scalings import gather, read_scaling
-from .tables.text import PARAMS_JSON
-from .tables.vision import DIFFUSION, MISTRAL_ENCODER, TOWER_OF, TOWERS
-from .text import MAX_DEPTH, Overrides, model_type_of, read_base, read_head_dim
+from .tables.vision import DIFFUSION, NOMIC_VISION, TOWER_ALWAYS_OF, TOWER_OF, TOWERS
+from .text import MAX_DEPTH, model_type_of, read_base, read_head_dim
 
 _KIND = "attention"
 _PLAIN = TextFamily(types={"axial": "default"})
@@ -36,6 +33,8 @@ def itself(config: Keys) -> VisionModel | None:
     if isinstance(name := config.raw.get("_class_name"), str) and name in DIFFUSION:
         return VisionModel("_class_name", name, DIFFUSION[name], config)
     model_type = model_type_of(config)
+    if model_type == "nomic_bert" and config.get("img_size"):
+        return _tower(NOMIC_VISION, config)
     if model_type in TOWERS:
         return _tower(model_type, config)
     if any(map(config.get, ("text_config", "vision_config", "vocab_size"))):
@@ -44,12 +43,8 @@ def itself(config: Keys) -> VisionModel | None:
     if config.get("depth") and (row := _row(model_type)):
         return _tower(row, config)
     # A model for depth or segmentation is read through its backbone.
-    backbone = config.raw.get("backbone_config")
-    if (
-        isinstance(backbone, Mapping)
-        and (inner := model_type_of(keys := config.need("backbone_config").keys())) in TOWERS
-    ):
-        return _tower(inner, keys)
+    if (backbone := config.part("backbone_config")) and (inner := model_type_of(backbone)) in TOWERS:
+        return _tower(inner, backbone)
     return None
 
 
@@ -59,28 +54,26 @@ def find(config: Keys) -> VisionModel:
         if model := itself(config):
             return model
         outer_type = model_type_of(config)
-        key = next((key for key in _VISION_KEYS if isinstance(config.raw.get(key), Mapping)), None)
+        key = next((key for key in _VISION_KEYS if config.part(key)), None)
         if key is None:
             break
         config = config.need(key).keys()
-        if outer_type == PARAMS_JSON and key == "vision_encoder":
-            return VisionModel("model_type", "pixtral", MISTRAL_ENCODER, config)
+        if outer_type in TOWER_ALWAYS_OF:
+            return VisionModel("model_type", *TOWER_ALWAYS_OF[outer_type], config)
         if key == "vision_config" and (row := _row(model_type_of(config) or outer_type)):
             return _tower(row, config)
     named = config.get("_class_name") or config.get("model_type") or f"{config.path}model_type is missing"
     what = "no vision model whose RoPE is known" if config.path else "no known vision model, and has no vision_config"
-    raise ConfigError(
-        f"{config.origin}: {named}, so it is {what}. Many have no RoPE. If its code has one, build the Rope by hand"
-    )
+    hint = stray_keys.advice_on_parts(stray_keys.parts_with_rope(config))
+    raise ConfigError(f"{config.origin}: {named}, so it is {what}. If its code has RoPE, build the Rope by hand{hint}")
 
 
-def read(model: VisionModel, overrides: Overrides) -> Description:
-    """What `overrides` replace is not read. The caller applies them."""
+def read(model: VisionModel, overrides: Overrides, *, loaded: bool) -> Description:
+    """The arguments are as for `text.read`."""
     key, name, family, config = model
-    if family.refusal:
-        raise ConfigError(f"{config.origin}: {config.path}{key} is {name!r}, {family.refusal}")
-    for guard in family.guards:
-        guard.check(config, overrides)
+    family.check(config, f"{config.path}{key} is {name!r}", overrides)
+    if family.permuted and not loaded:
+        family = family.but(pairing="adjacent")
     config = family.view(config)
     layer = _layer(config, family, overrides)
     stray_keys.check(config, family.known_keys(), [layer], overrides)
@@ -112,7 +105,7 @@ def _tower(row: str, config: Keys) -> VisionModel:
 
 def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> RopeFields:
     head_dim = overrides.get("head_dim") or read_head_dim(config, overrides)
-    parameters = gather(config, _PLAIN, _KIND, LayerKind(), True, {})
+    parameters = scalings.gather(config, _PLAIN, _KIND, LayerKind(), True, {}, overrides)
     if parameters is None:
         raise ConfigError(f"{config.origin}: its rope_parameters are null, so the model has no RoPE")
     if "base" in overrides:
@@ -122,32 +115,39 @@ def _layer(config: Keys, family: VisionFamily, overrides: Overrides) -> RopeFiel
     fraction = parameters.inner(FRACTION)
     if fraction and fraction.raw != 1 and FRACTION not in family.other_keys and "rotary_dim" not in overrides:
         raise fraction.error(", but this family's code ignores it. Remove it, or pass rotary_dim= and axes=")
-    if "axes" in overrides:
-        # The family's own split of the head, and its frequencies for each axis, go with the axes that are replaced.
-        scaling = (
-            None
-            if "scaling" in overrides
-            else _scaling(parameters, family.but(axis_scaling=None), base, (head_dim // 2,))
+    try:
+        pairs = family.split(config, head_dim)
+    except ConfigError:
+        if "axes" not in overrides or family.own_frequencies:
+            raise
+        return RopeFields(
+            head_dim,
+            base,
+            pairing=family.pairing,
+            scaling=_scaling(parameters, family, base, (head_dim // 2,), overrides),
         )
-        return RopeFields(head_dim, base, pairing=family.pairing, scaling=scaling)
-    pairs = family.split(config, head_dim)
     width = 2 * sum(pairs)
     return RopeFields(
-        head_dim,
+        width if family.head_is_sum else head_dim,
         base,
-        rotary_dim=None if width == head_dim else width,
+        rotary_dim=None if width == head_dim or family.head_is_sum else width,
         pairing=family.pairing,
-        scaling=None if "scaling" in overrides else _scaling(parameters, family, base, pairs),
+        scaling=_scaling(parameters, family, base, pairs, overrides),
         axes=family.layout(pairs) if family.layout else None,
     )
 
 
-def _scaling(parameters: Parameters, family: VisionFamily, base: float, pairs: Pairs) -> Scaling | None:
-    if family.layout and parameters.type_value and parameters.type != "default":
-        raise parameters.type_value.error(", but this family's code has no such scaling. Remove it")
-    stated = read_scaling(parameters, _PLAIN, sum(pairs))
+def _scaling(
+    parameters: Parameters, family: VisionFamily, base: float, pairs: Pairs, overrides: Overrides
+) -> Scaling | None:
+    """The family's own frequencies if it has any, and otherwise the config's scaling unless the caller replaces it."""
+    stated = None
+    if "scaling" not in overrides:
+        if family.layout and parameters.type_value and parameters.type != "default":
+            raise parameters.type_value.error(", but this family's code has no such scaling. Remove it")
+        stated = scalings.read_scaling(parameters, _PLAIN, sum(pairs))
     try:
-        return family.axis_scaling(parameters.config, base, pairs) if family.axis_scaling else stated
+        return family.own_frequencies(parameters.config, base, pairs) if family.own_frequencies else stated
     except ConfigError:
         raise
     except (ValueError, OverflowError) as error:

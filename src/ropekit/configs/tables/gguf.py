@@ -48,6 +48,10 @@ class Architecture:
     """Only every `attention_period`-th layer has attention, unless the file says otherwise."""
     other_kind: str = "linear_attention"
     """The kind of a layer without attention."""
+    rope_depth: int | None = None
+    """Only the models with this many layers have RoPE."""
+    query_scale: str | None = None
+    """How llama.cpp scales the queries by their position, whatever the file says."""
     needs_divisors: bool = False
     switch: str | None = None
     """A key that switches RoPE off when it is false."""
@@ -65,6 +69,7 @@ _INTERLEAVED = Architecture("half", axes=Interleaved)
 ARCHITECTURES = {
     "apertus": _HALF,
     "arcee": _PERMUTED,
+    "baichuan": replace(_PERMUTED, rope_depth=32),
     "chatglm": _ADJACENT,
     "cohere2": Architecture("adjacent", sliding=Sliding(4, only=True)),
     "command-r": _ADJACENT,
@@ -92,7 +97,12 @@ ARCHITECTURES = {
     "internlm2": _PERMUTED,
     "lfm2": Architecture("half", other_kind="conv"),
     "llama": _PERMUTED,
-    "llama4": Architecture("adjacent", sliding=Sliding(4, kind="chunked_attention"), plain_period=4),
+    "llama4": Architecture(
+        "adjacent",
+        sliding=Sliding(4, kind="chunked_attention"),
+        plain_period=4,
+        query_scale="1 + 0.1 * ln(1 + floor((p + 1) / 8192)) at position p, in the layers without RoPE",
+    ),
     "minicpm": _PERMUTED,
     "minicpm3": Architecture("half", latent=True),
     "minimax-m2": _HALF,

@@ -1,9 +1,12 @@
-"""Rules that the rows of text families name: which kind each layer is, and which layers have RoPE."""
+"""Rules that the rows of text families name: for the kinds of layer, for which have RoPE, for axes, and for queries."""
 
 from collections.abc import Mapping, Sequence
 
-from ..family import FULL, LINEAR, SLIDING, KindRule, RopeRule
-from ..keys import Keys
+from ...axes import Axes, Axial, Interleaved, PerPair
+from ...scaling import Frequencies, PerAxis, Scaling, head_frequencies
+from ..description import ConfigError
+from ..family import FULL, LINEAR, SLIDING, KindRule, Pairs, RopeRule, shares
+from ..keys import Keys, Parameters
 
 
 def every(
@@ -135,3 +138,55 @@ def nonzero_base(fallback: KindRule) -> RopeRule:
         return sliding_only(config, fallback(config, count) or ())
 
     return rule
+
+
+def no_axes(parameters: Parameters, pairs: int) -> None:
+    """For a model whose image axes no `Rope` holds. Its `Rope` is exact for text, and refuses `coords`."""
+
+
+def alternate(parameters: Parameters, pairs: int) -> Axes:
+    return Interleaved((pairs - pairs // 2, pairs // 2))
+
+
+def time_last(parameters: Parameters, pairs: int) -> Axes:
+    """ERNIE: rows and columns alternate, and time has the slowest pairs. `mrope_section` counts them in that order."""
+    value = parameters.need("mrope_section")
+    rows, columns, frames = (item.integer(zero=True) for item in value.items(3, 3))
+    if rows != columns or rows + columns + frames != pairs:
+        raise value.error(f", but must add up to {pairs} pairs, with as many for rows as for columns. Or pass axes=")
+    return PerPair((1, 2) * rows + (0,) * frames)
+
+
+def half_for_time(parameters: Parameters, pairs: int) -> Axes:
+    return Axial(shares(8, 2, 1, 1)(parameters.config, 2 * pairs))
+
+
+def spatial_base(config: Keys, base: float, pairs: Pairs) -> Scaling:
+    """SenseNova: rows and columns have a base of their own."""
+    side = Frequencies(tuple(head_frequencies(config.need("rope_theta_hw").number(), pairs[-1], None, None)))
+    return PerAxis((None, side, side))
+
+
+def negative(config: Keys, base: float, pairs: Pairs) -> Scaling:
+    return Frequencies(tuple(-head_frequencies(base, sum(pairs), None, None)))
+
+
+def learned(config: Keys, base: float, pairs: Pairs) -> Scaling:
+    raise ConfigError(
+        f"{config.origin}: this family's frequencies are learned, so no config holds them. Pass "
+        "scaling=Frequencies((e.inv_freq * e.alpha.exp()).tolist(), attention_factor=e.attention_scaling), "
+        "where e is the loaded model's rotary_emb"
+    )
+
+
+def llama4_queries(config: Keys) -> str | None:
+    if not (switch := config.get("attn_temperature_tuning")) or not switch.raw:
+        return None
+    weight, length = (config.need(key).number(zero=True) for key in ("attn_scale", "floor_scale"))
+    return f"1 + {weight:g} * ln(1 + floor((p + 1) / {length:.10g})) at position p, in the layers without RoPE"
+
+
+def qwen_queries(config: Keys) -> str | None:
+    length = value.integer() if (value := config.get("seq_length")) else "seq_length"
+    formula = f"max(1, ln(p + 1) / ln({length})) at position p, in every layer"
+    return formula if config.need("use_logn_attn").flag() else None

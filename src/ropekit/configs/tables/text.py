@@ -1,5 +1,6 @@
 """The table of text families, by `model_type`. The tests compare each row that transformers ships with its code."""
 
+from functools import partial
 from typing import Any
 
 from .. import scalings
@@ -7,22 +8,28 @@ from ..family import (
     FULL,
     INDEXED,
     LINEAR,
+    NAMES,
+    NO_ROPE,
     SLIDING,
     Guard,
+    Indexer,
     KindRule,
     LayerKind,
     ScalingKey,
     TextFamily,
     Variant,
     by_name,
+    mrope,
 )
-from ..keys import Keys
+from ..keys import BASE, SECTIONS, Keys
 from ..scalings import GTE_NTK
 from . import rules
 from .rules import coded, cycle, every, every_from_last, listed, required
 
 PARAMS_JSON = "params.json"
 """Stands for the `model_type` of Meta's and Mistral's own files, which have none."""
+DEEPSEEK_JSON = "inference/config.json"
+"""Stands for the `model_type` of the files of DeepSeek's own inference code, for V3 to V3.2."""
 
 _BY_HAND = "Build the Rope by hand"
 
@@ -44,15 +51,30 @@ def _latent(base: float | None = 1e4, head: int | None = 64, **defaults: Any) ->
     Its code rotates adjacent pairs, then stores each pair's results half a slice apart. It reorders queries and keys
     alike, so the attention scores are those of `adjacent`.
     """
-    return _adjacent(base, head=head, **defaults).but(latent=True, softmax=True, names=_LATENT_NAMES)
+    return _adjacent(base, head=head, **defaults).but(
+        latent=True, softmax=True, names=_LATENT_NAMES, pairing_keys=_LATENT_PAIRING
+    )
 
 
-def _sections(family: TextFamily, *pairs: int, axes: str = "sections") -> TextFamily:
-    return family.given(mrope_section=pairs).but(axes=axes)
+def _sections(family: TextFamily, *pairs: int) -> TextFamily:
+    return family.given(mrope_section=pairs)
 
 
 def _interleaved(family: TextFamily, *pairs: int) -> TextFamily:
-    return _sections(family, *pairs, axes="interleaved")
+    return family.given(mrope_section=pairs).but(axes=partial(mrope, interleaved=True))
+
+
+def _or_sensenova(family: TextFamily) -> TextFamily:
+    """SenseNova's models give their text layers the `model_type` of Qwen 3."""
+    neo = Guard(BASE, lambda raw: raw != 1e6, f"as in NEO 1.0, whose axes have projections of their own. {_BY_HAND}")
+    sensenova = family.but(
+        pairing="half_per_axis",
+        axes=rules.half_for_time,
+        own_frequencies=rules.spatial_base,
+        other_keys=("rope_theta_hw",),
+        guards=(neo,),
+    )
+    return family.but(variants=(Variant("SenseNova U1", lambda config: bool(config.at("rope_theta_hw")), sensenova),))
 
 
 def _two_bases(full: float, sliding: float, family: TextFamily, *kinds: KindRule, **of_full: Any) -> TextFamily:
@@ -106,6 +128,7 @@ def _mpt_has_rope(config: Keys, implementation: str | None = None) -> bool:
 
 
 _LATENT_NAMES = {"head_dim": ("qk_rope_head_dim",)}
+_LATENT_PAIRING = {"rope_traditional": "adjacent", "rope_interleave": "adjacent"}
 _PERIOD = {"sliding_window_pattern": ("sliding_window_pattern", "_sliding_window_pattern")}
 _BY_PERIOD = (every("sliding_window_pattern"),)
 _GEMMA3 = _half(1e6, head=256, sliding_window_pattern=6, num_hidden_layers=26).but(
@@ -128,11 +151,14 @@ _MODERNBERT = _half(global_attn_every_n_layers=3, num_hidden_layers=22).but(
         ),
     ),
 )
+_MISTRAL_YARN = {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
 _GPT_OSS = _half(150000.0, head=64).but(parameters=_yarn(32, 4096, truncate=False))
 _QWEN3_NEXT = _half(head=256, fraction=0.25, full_attention_interval=4).but(
-    kinds=(every("full_attention_interval", FULL, LINEAR),)
+    kinds=(every("full_attention_interval", FULL, LINEAR),), prediction_kind=FULL
 )
-_QWEN4 = _half(head=256, full_attention_interval=4).but(kinds=(every("full_attention_interval", INDEXED, LINEAR),))
+_QWEN4 = _half(head=256, full_attention_interval=4).but(
+    kinds=(every("full_attention_interval", INDEXED, LINEAR),), indexer=Indexer("half", head=("indexer_head_dim", None))
+)
 _COMPRESSED = LayerKind(160000.0, "compress_rope_theta", label="compress", defaults={"attention_factor": 1.0})
 _CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 _MUSE = {
@@ -140,6 +166,7 @@ _MUSE = {
     "other_keys": ("layer_rope_theta",),
     "rotates": rules.nonzero_base(every_from_last(4)),
 }
+_HY_V4 = _latent().but(indexer=Indexer("adjacent", trailing=True))
 _HALF_OF_HEAD = {"partial_rotary_factor": 0.5}
 _PHI3 = _half(original_max_position_embeddings=4096)
 _DEEPSEEK_V4 = _adjacent(head=512, fraction=0.125).but(trailing=True, names={"rotary_dim": ("qk_rope_head_dim",)})
@@ -181,10 +208,25 @@ _PARAMS_NAMES = {
     "num_hidden_layers": ("n_layers",),
     "no_rope_layer_interval": ("nope_layer_interval",),
 }
-_META = _adjacent(None).but(names=_PARAMS_NAMES, scaling_key=ScalingKey("use_scaled_rope", scalings.meta_scaling))
+_LLAMA4_QUERIES: dict[str, Any] = {"attn_scale": 0.1, "floor_scale": 8192}
+_META = _adjacent(None, **_LLAMA4_QUERIES).but(
+    names=_PARAMS_NAMES,
+    scaling_key=ScalingKey("use_scaled_rope", scalings.meta_scaling),
+    query_scale=rules.llama4_queries,
+)
+_DEEPSEEK = _latent(rope_factor=40, original_seq_len=4096, max_seq_len=16384, mscale=1, beta_fast=32, beta_slow=1).but(
+    names={**_PARAMS_NAMES, **_LATENT_NAMES},
+    scaling_key=ScalingKey("rope_factor", scalings.deepseek_scaling),
+    indexer=Indexer("half", head=("index_head_dim", None)),
+)
 _MISTRAL = _adjacent(1e6).but(names=_PARAMS_NAMES, scaling_key=ScalingKey("yarn", scalings.mistral_scaling))
 _PARAMS = _META.but(
     variants=(
+        Variant(
+            "ExecuTorch's, if `use_hf_rope`",
+            lambda config: bool(config.at("use_hf_rope")),
+            _META.but(pairing="half", pairing_keys={"use_hf_rope": "half"}),
+        ),
         Variant(
             "Mistral's, with `qk_rope_head_dim`",
             lambda config: bool(config.at("qk_rope_head_dim")),
@@ -206,16 +248,17 @@ _PARAMS = _META.but(
 _FAMILIES: dict[str, TextFamily] = {
     # The whole head is rotated, in every layer.
     """arcee aria_text chameleon deepseek_ocr2_text diffllama doge dots1 esmc eurobert falcon_h1
-        gradium_phonon_tts pocket_tts
         granite4_vision_text granite_docling_text granitemoe granitemoeshared hunyuan_v1_dense hunyuan_v1_moe
-        hyperclovax idefics internlm2 jais2 kyutai_speech_to_text mimo minicpm minicpmv ministral moshi olmo olmo2
-        olmoe qwen2_moe qwen3_moe starcoder2 unlimited_ocr_text voxtral_realtime_text""": _half(),
+        hyperclovax idefics internlm2 jais2 kyutai_speech_to_text mimo mimi minicpm minicpmv ministral moshi olmo
+        olmo2 olmoe pocket_tts qwen2_moe starcoder2 unlimited_ocr_text voxtral_realtime_text""": _half(),
     "llama granite": _half(num_hidden_layers=32).but(sizes=(4096, 32, 2048)),
     "mistral": _half(num_hidden_layers=32).but(sizes=(4096, 32, 131072)),
     "qwen2": _half(num_hidden_layers=32).but(sizes=(4096, 32, 32768)),
-    "qwen3": _half(head=128, num_hidden_layers=32),
+    "qwen3": _or_sensenova(_half(head=128, num_hidden_layers=32)),
+    "qwen3_moe": _or_sensenova(_half()),
+    "gradium_phonon_tts": _half().but(permuted=True),
     """cohere_asr_v2_decoder dia_decoder dia_encoder hrm_text internlm3 iquestcoder molmo2_text
-        qwen3_omni_moe_talker_code_predictor seed_oss""": _half(head=128),
+        qwen3_omni_moe_talker_code_predictor qwen3_tts_talker_code_predictor seed_oss""": _half(head=128),
     "param2moe": _half(5e5, head=64),
     "sarvam_moe": _half(8e6, head=64),
     "gemma": _half(head=256, num_hidden_layers=28),
@@ -223,7 +266,7 @@ _FAMILIES: dict[str, TextFamily] = {
     "bitnet csm csm_depth_decoder_model evolla flex_olmo": _half(5e5),
     "muse_glimmer_assistant": _half(5e5, head=128),
     "emu3_text_model mixtral phimoe": _half(1e6),
-    "solar_open": _half(1e6, head=128),
+    "acestep solar_open": _half(1e6, head=128),
     "minicpm5_moe minimax_m2 molmo3_text": _half(5e6, head=128),
     "hy_v3": _half(11158840.0, head=128),
     "bailing_moe molmo": _half(None),
@@ -247,7 +290,7 @@ _FAMILIES: dict[str, TextFamily] = {
     "blt_patcher roformer": _adjacent(),
     "ernie4_5": _adjacent(5e5, head=128),
     "helium": _adjacent(1e5, head=128),
-    "nanochat": _half().but(reverse=True),
+    "nanochat": _half().but(own_frequencies=rules.negative),
     # Other names for keys.
     "exaone": _half(5e5).but(names={"num_hidden_layers": ("num_layers", "num_hidden_layers")}),
     "jetmoe": _half(head=128).but(names={"head_dim": ("kv_channels", "head_dim")}),
@@ -270,18 +313,20 @@ _FAMILIES: dict[str, TextFamily] = {
         names={"rope_theta": ("rope_embedding_base", "rope_theta")},
         scaling_key=ScalingKey("rope_position_scale", scalings.phi3_small_scaling),
     ),
-    "qwen": _half(head=128, use_dynamic_ntk=True).but(
+    "qwen": _half(head=128, use_dynamic_ntk=True, use_logn_attn=True).but(
+        query_scale=rules.qwen_queries,
         names={"head_dim": ("kv_channels", "head_dim")},
         scaling_key=ScalingKey("use_dynamic_ntk", scalings.qwen_scaling),
     ),
     PARAMS_JSON: _PARAMS,
+    DEEPSEEK_JSON: _DEEPSEEK,
     # A scaling by default.
     "apertus apertus1p5_text": _half(12e6).but(parameters=_llama3(8)),
     "cwm": _half(1e6, head=128).but(parameters=_llama3(16)),
     "higgs_audio_v2": _half(5e5, head=128).but(parameters=_llama3(32, 1024, 0.125, 0.5)),
     "gpt_oss": _GPT_OSS.given(num_hidden_layers=36).but(kinds=(every(2),)),
     "openai_privacy_filter": _GPT_OSS.but(pairing="adjacent"),
-    "ministral3": _half(1e6, head=128).but(parameters=_yarn(16, 16384, mscale=1, mscale_all_dim=1)),
+    "ministral3": _half(1e6, head=128).but(parameters=_yarn(16, 16384, **_MISTRAL_YARN)),
     # A part of the head is rotated.
     "gpt_neox stablelm": _half(fraction=0.25),
     "gpt_neox_japanese": _half(),
@@ -317,18 +362,27 @@ _FAMILIES: dict[str, TextFamily] = {
         ),
     ),
     # Latent attention.
-    "axk1 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_k2 sarvam_mla youtu": _latent(),
+    "axk1 deepseek_v3 glm4_moe_lite kimi_k2 sarvam_mla youtu": _latent(),
+    "deepseek_v32": _latent().but(indexer=Indexer("half")),
+    "glm_moe_dsa": _latent().but(indexer=Indexer("adjacent")),
+    "hy_v4": _HY_V4,
     "deepseek_v2": _latent().but(
         variants=(Variant("`use_mla` is false", lambda config: _is(config, "use_mla", False), _half()),)
     ),
-    "axk2": _latent(head=32),
+    "axk2": _latent(head=32).but(indexer=Indexer("half")),
     "minicpm3": _latent(head=32).but(pairing="half"),
-    "mistral4": _latent().but(parameters=_yarn(128, 8192, mscale=1, mscale_all_dim=1)),
-    "mistral_large4_text": _latent(no_rope_layer_interval=4).but(parameters=_yarn(2048, 512, attention_factor=1)),
+    "mistral4": _latent().but(parameters=_yarn(128, 8192, **_MISTRAL_YARN)),
+    "mistral_large4_text": _latent(no_rope_layer_interval=4).but(
+        own_frequencies=rules.learned,
+        query_scale=lambda config: "a * ln(p + 1) + b at position p, with learned a and b for each head",
+        indexer=Indexer("adjacent"),
+        guards=tuple(_unless(f"{key}.mscale_all_dim", f"beside learned frequencies. {_BY_HAND}") for key in SECTIONS),
+    ),
     "longcat_flash": _latent(1e7).but(names={**_LATENT_NAMES, "num_hidden_layers": ("num_layers",)}, attentions=2),
     "bailing_hybrid": _LING.but(variants=(Variant("Ling 2.5 and 2.6", _is_ling_2, _LING_2),)),
     "dots3_note_text": _latent(8e7).but(
         softmax=False,
+        indexer=Indexer("adjacent", kind=INDEXED),
         kinds=(every(4, INDEXED, at=1, also=(0,)),),
         by_kind={SLIDING: LayerKind(5e4, "swa_rope_theta", head=("swa_qk_rope_head_dim", 64))},
         guards=(
@@ -340,6 +394,7 @@ _FAMILIES: dict[str, TextFamily] = {
     "deepseek_v4": _DEEPSEEK_V4.but(
         kinds=(coded("compress_ratios", {0: SLIDING, 4: _CSA, 128: _HCA}), every(2, _HCA, _CSA, at=0, also=(1,))),
         by_kind={SLIDING: _DEEPSEEK_WINDOW, _CSA: _COMPRESSED, _HCA: _COMPRESSED},
+        indexer=Indexer("adjacent", trailing=True, kind=_CSA),
     ),
     "deepseek_v41_text": _DEEPSEEK_V4.but(
         kinds=(coded("compress_ratios", {0: SLIDING}, other=_CSA), required("compress_ratios")),
@@ -347,7 +402,9 @@ _FAMILIES: dict[str, TextFamily] = {
     ),
     # Some layers have no RoPE.
     "smollm3": _half(2e6, no_rope_layer_interval=4, num_hidden_layers=36),
-    "llama4_text": _adjacent(5e5, head=128, no_rope_layer_interval=4, num_hidden_layers=48),
+    "llama4_text": _adjacent(
+        5e5, head=128, no_rope_layer_interval=4, num_hidden_layers=48, attn_temperature_tuning=True, **_LLAMA4_QUERIES
+    ).but(query_scale=rules.llama4_queries),
     "cohere2": _adjacent(sliding_window_pattern=4, num_hidden_layers=40).but(
         sizes=(8192, 64, 8192), names=_PERIOD, kinds=_BY_PERIOD, rotates=rules.windowed_only
     ),
@@ -366,7 +423,12 @@ _FAMILIES: dict[str, TextFamily] = {
     "lara_mini": _half(head=128).but(
         kinds=(cycle(LINEAR, SLIDING, LINEAR, FULL, SLIDING),), rotates=rules.sliding_only
     ),
-    "beam": _half(head=128).but(keyed=True, kinds=(every(6, also=(-1,)),), by_kind={FULL: LayerKind(parameters=None)}),
+    "beam": _half(head=128).but(
+        keyed=True,
+        kinds=(every(6, also=(-1,)),),
+        by_kind={FULL: LayerKind(parameters=None)},
+        query_scale=lambda config: "(1 + (p + 1) / 2048) ** 0.1 at position p, in the layers without RoPE",
+    ),
     "ergo": _adjacent(1e6, global_attention_every_n_layers=4).but(
         kinds=(every("global_attention_every_n_layers"),), by_kind={FULL: LayerKind(parameters=None)}
     ),
@@ -462,19 +524,19 @@ _FAMILIES: dict[str, TextFamily] = {
     "qwen3_asr_text": _interleaved(_half(5e6, head=128), 24, 20, 20),
     "qwen3_vl_moe_text": _interleaved(_half(5e5), 24, 20, 20),
     "qwen3_omni_moe_text": _interleaved(_half(1e6), 24, 20, 20),
-    "qwen3_omni_moe_talker_text": _interleaved(_half(), 24, 20, 20),
+    "qwen3_omni_moe_talker_text qwen3_tts_talker": _interleaved(_half(), 24, 20, 20),
     "cosmos3_edge_text": _interleaved(_half(1e8, head=128), 24, 20, 20),
     "cohere_compass_text": _interleaved(_half(None), 24, 20, 20),
     "qwen3_5_moe_text qwen3_5_text": _interleaved(_QWEN3_NEXT, 11, 11, 10),
     "qwen4_exp_text qwen4_moe_text qwen4_text": _interleaved(_QWEN4, 11, 11, 10),
-    "hy_v4_vl_text": _interleaved(_latent(), 12, 10, 10),
-    "ernie4_5_vl_moe_text": _adjacent(5e5).but(axes="text"),
+    "hy_v4_vl_text": _interleaved(_HY_V4, 12, 10, 10),
+    "ernie4_5_vl_moe_text": _sections(_adjacent(5e5), 22, 22, 20).but(axes=rules.time_last),
     # Image tokens also rotate the second half of each head, by frequencies that are among the weights.
     "falcon_perception": _adjacent(fraction=0.5).but(
-        names={**_PARAMS_NAMES, "max_position_embeddings": ("max_seq_len",)}, axes="text"
+        names={**_PARAMS_NAMES, "max_position_embeddings": ("max_seq_len",)}, axes=rules.no_axes
     ),
     "neomme": _half(head=64).but(
-        axes="alternate",
+        axes=rules.alternate,
         kinds=(every(6, also=(-1,)),),
         by_kind={FULL: LayerKind(1e6, defaults={"partial_rotary_factor": 0.25})},
     ),
@@ -502,9 +564,7 @@ _FAMILIES: dict[str, TextFamily] = {
     ),
     # Refused.
     """albert bart bert bloom deberta deberta-v2 distilbert electra glm5_next_text gpt2 gpt_bigcode gpt_neo
-        inkling2_text jamba kimi_linear mamba mamba2 nemotron_h opt roberta t5 zamba""": TextFamily(
-        refusal="which has no RoPE, whatever keys its config holds"
-    ),
+        inkling2_text jamba kimi_linear mamba mamba2 nemotron_h opt roberta t5 zamba""": TextFamily(refusal=NO_ROPE),
     "blt": TextFamily(refusal="whose parts differ. Pass its encoder_config, global_config or decoder_config"),
     "clvp_encoder": TextFamily(refusal=f"which rotates values too, over a width of its own. {_BY_HAND}"),
     "hunyuan_vl_text": TextFamily(
@@ -531,14 +591,31 @@ TEXT_MODELS = {
 ROPE_OF_OTHER_PARTS = {"molmo3", "musicflamingo"}
 """Larger models whose own `rope_parameters` are for another part than their text model."""
 
-UNKNOWN = _half(None)
+_HEAD_KEYS = ("head_dim", "head_size", "attention_head_dim", "attention_head_size", "kv_channels", "d_head", "dim_head")
+_BASE_KEYS = (*NAMES[BASE], "rope_base", "rotary_base", "rope_freq_base")
+UNKNOWN = _half(None).but(
+    names={"head_dim": _HEAD_KEYS, BASE: _BASE_KEYS},
+    guards=(Guard("no_rope_layers", lambda raw: raw != [], "so the model's code chooses. List 1 or 0 for each layer"),),
+)
 """For a `model_type` outside the table, once the caller has given the pairing. It has no defaults."""
 
+_UNKNOWN_LATENT = _latent(None, None).but(other_keys=("head_dim", "qk_head_dim"))
+_IN_CODE = Guard(BASE, bool, "so the model's code holds the base, and any YaRN. Pass base= and scaling=", "scaling")
 UNKNOWN_BY_KEY = {
-    "qk_rope_head_dim": _latent(None, None),
-    "rope_local_base_freq": _GEMMA3.but(defaults={}),
+    "qk_rope_head_dim": _UNKNOWN_LATENT.but(
+        variants=(
+            Variant(
+                "no base",
+                lambda config: not any(map(config.at, (BASE, *SECTIONS))),
+                _UNKNOWN_LATENT.but(guards=(_IN_CODE,)),
+            ),
+        )
+    ),
+    "rope_local_base_freq": _GEMMA3.but(defaults={}, names={**_PERIOD, **UNKNOWN.names}),
     "local_rope_theta": _MODERNBERT.but(
         defaults={},
+        names=UNKNOWN.names,
+        other_keys=("global_attn_every_n_layers",),
         by_kind={FULL: LayerKind(base_key="global_rope_theta"), SLIDING: LayerKind(base_key="local_rope_theta")},
     ),
 }
