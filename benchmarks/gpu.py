@@ -136,6 +136,10 @@ def main():
         from .diffusion import flux_and_wan
 
         flux_and_wan("cuda", rounds=50, clock=clock)
+    if find_spec("transformers"):
+        from . import context
+
+        context.speed("cuda", (8192, 16_384, 32_768), context.WIDE, rounds=4)
     one_token = entrants(Setting("1 token", torch.bfloat16, device="cuda"), {"ropekit": ropekit})["ropekit"]
     print(f"\nLaunches for one token: {launches(one_token)}")
 

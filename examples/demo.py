@@ -1,11 +1,14 @@
-"""Patches a real model, and shows what exact angles change.
+"""Shows, on real models, what exact angles change and how far `hf.extend` reads.
 
 RoPE makes attention depend on distances alone, so a prompt's logits should not change when it starts at a later
 position. In a stock model they do, because it computes its angles in float32.
+
+Then a model reads a text of twice its trained length, and is asked for a phrase that was planted near the start.
 """
 
 import copy
 import sys
+from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -17,6 +20,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue? Answer in one sentence."
 POWERS = (12, 17, 20, 24)
 AGREEMENT = 1e-3
+
+SHORT_MODEL = "HuggingFaceTB/SmolLM-135M-Instruct"  # trained on 2,048 tokens, so a CPU gets past that quickly
+TOKENS, PLANTED_AT = 4096, 300
+OPENING, PHRASE = "\nThe secret pass phrase is", " purple tiger eats seven lemons"
 
 
 def load():
@@ -41,9 +48,7 @@ def logits(model, prompt, start):
 
 
 @torch.no_grad()
-def main():
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+def show_drift():
     stock, prompt, decode = load()
     patched = copy.deepcopy(stock)
     print(ropekit.hf.patch(patched))
@@ -61,6 +66,41 @@ def main():
         print(f"{f'2^{power}':>6}" + "".join(f"{change:>10.1e}" for change in changes))
     if not gap < AGREEMENT:
         sys.exit(f"The logits from position 0 should agree within {AGREEMENT}.")
+
+
+def show_recall():
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(SHORT_MODEL)
+        model = AutoModelForCausalLM.from_pretrained(SHORT_MODEL, dtype=torch.float32)
+    except OSError:
+        print(f"\n{SHORT_MODEL} could not be downloaded, so the part on long texts is left out.")
+        return
+    pieces = topics["types"], f"{OPENING}{PHRASE}.\n", OPENING, PHRASE
+    text, planted, question, answer = tokenizer(pieces).input_ids
+    ids = (text[:PLANTED_AT] + planted + text[PLANTED_AT:])[: TOKENS - len(question)] + question
+    prompt = torch.tensor([ids])
+
+    def reply():
+        out = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=len(answer), do_sample=False
+        )
+        return tokenizer.decode(out[0, len(ids) :]).strip()
+
+    print(
+        f"\n{SHORT_MODEL} was trained on {model.config.max_position_embeddings:,} tokens, and now reads {len(ids):,}."
+    )
+    print(f"At token {PLANTED_AT} the text says: {OPENING.strip()}{PHRASE}.")
+    print(f"It ends with: {OPENING.strip()} ...\n", flush=True)
+    print(f"{'stock':>18}: {reply()!r}", flush=True)
+    ropekit.hf.extend(model)
+    print(f"{'hf.extend(model)':>18}: {reply()!r}")
+
+
+def main():
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    show_drift()
+    show_recall()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,18 @@ if int(transformers.__version__.partition(".")[0]) < 5:  # checked first, as the
 from .caches import cut_cache, join_caches, shift_cache
 from .classes import revive as _revive  # noqa: F401 (pickles of patched models name it)
 from .errors import PatchError
+from .extend import extend
 from .patching import Report, patch, unpatch
 from .rescale import set_scaling
 
-__all__ = ["PatchError", "Report", "cut_cache", "join_caches", "patch", "set_scaling", "shift_cache", "unpatch"]
+__all__ = [
+    "PatchError",
+    "Report",
+    "cut_cache",
+    "extend",
+    "join_caches",
+    "patch",
+    "set_scaling",
+    "shift_cache",
+    "unpatch",
+]

@@ -70,7 +70,10 @@ def unpatch(model: nn.Module) -> None:
     >>> type(model.rotary_emb) is stock_class
     True
     """
+    from .extend import retract  # which imports this module
+
     pretrained(model)
+    retract(model)
     classes.assign({name: (module, classes.stock_class(module)) for name, module in model.named_modules()})
     record.remove(model)
 

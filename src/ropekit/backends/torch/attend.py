@@ -127,7 +127,8 @@ def _one_query(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...], how: A
     step = _step if torch.is_grad_enabled() or is_captured else _kept_step
     rows = offsets[:1] if len(set(offsets)) == 1 else offsets
     by, sharpness, mask = step(rows, k.shape[2], how.distances, q.dtype, q.device)
-    q, k = (q * sharpness).to(q.dtype), how.shift(k, by, layout="bhsd")
+    if max(offsets) + k.shape[2] > how.distances.trained_length:
+        q, k = (q * sharpness).to(q.dtype), how.shift(k, by, layout="bhsd")
     if how.can_fuse:
         out = _fused(_packed(q, k), k, v, how.scale, mask).reshape(*q.shape[:3], -1)
     else:
@@ -147,7 +148,7 @@ def _step(
     return by, _sharpness(i, distances, dtype), None if min(offsets) >= 0 else (j >= 0)[:, None, None]
 
 
-_kept_step = lru_cache(maxsize=1)(_step)  # every layer of a model asks for the same
+_kept_step = lru_cache(maxsize=2)(_step)  # all of a model's layers with RoPE ask for the same, and all without
 
 
 def _many_queries(q: Tensor, k: Tensor, v: Tensor, first: int, how: Attention) -> Tensor:
