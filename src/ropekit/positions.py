@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from .core.checks import check_boundaries
+from .core.checks import check_cu_seqlens
 from .core.scalars import each, integer, positive
 
 __all__ = ["Shard", "contiguous", "grid", "zigzag"]
@@ -135,7 +135,7 @@ def _shard(tokens: Any, own: tuple[int, ...], pieces: int, per_sequence: bool) -
     boundaries = [0, integer("tokens", tokens)] if isinstance(tokens, Integral) else [*each(integer, "tokens", tokens)]
     if not boundaries:
         raise ValueError("tokens must be a length, or boundaries that start at 0; got an empty sequence")
-    check_boundaries(boundaries, boundaries[-1])
+    check_cu_seqlens(boundaries, boundaries[-1])
     parts = [np.empty(0, np.int64)]
     for start, end in pairwise(boundaries) if per_sequence else [(0, boundaries[-1])]:
         size = -((start - end) // pieces)

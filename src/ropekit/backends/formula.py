@@ -204,11 +204,11 @@ def _positions(arrays: Arrays, call: Call) -> tuple[Split, Split, Array | None]:
             )
     index, rotates = arrays.arange(bsh(call.layout, call.xs[0].shape, 1)[1]), None
     if "cu_seqlens" in sources:
-        boundaries = arrays.cast(sources["cu_seqlens"], "int32")
-        rotates = index < boundaries[-1]
-        if boundaries.shape[0] > 1:
-            sequence = arrays.xp.where(rotates, arrays.count_up_to(boundaries[1:], index), 0)
-            index = index - boundaries[sequence]
+        cu_seqlens = arrays.cast(sources["cu_seqlens"], "int32")
+        rotates = index < cu_seqlens[-1]
+        if cu_seqlens.shape[0] > 1:
+            sequence = arrays.xp.where(rotates, arrays.count_up_to(cu_seqlens[1:], index), 0)
+            index = index - cu_seqlens[sequence]
             if "offset" in sources and offset.low.shape[0] > 1:
                 offset = Split(offset.high[sequence].reshape((1, -1, 1)), offset.low[sequence].reshape((1, -1, 1)))
         else:

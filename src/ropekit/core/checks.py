@@ -27,22 +27,22 @@ def check_position(name: str, value: Any) -> None:
         raise ValueError(f"{name} must lie within ±(2**31 - 1), where results are exact; got {value}")
 
 
-def check_boundaries(boundaries: list[int], length: int) -> None:
+def check_cu_seqlens(cu_seqlens: list[int], length: int) -> None:
     """The contents of `cu_seqlens`, for callers that can read them without waiting for a device."""
-    if boundaries[0] != 0:
-        raise ValueError(f"cu_seqlens must start at 0, got {boundaries[0]}")
-    if sorted(boundaries) != boundaries:
-        before, after = next(step for step in pairwise(boundaries) if step[0] > step[1])
+    if cu_seqlens[0] != 0:
+        raise ValueError(f"cu_seqlens must start at 0, got {cu_seqlens[0]}")
+    if sorted(cu_seqlens) != cu_seqlens:
+        before, after = next(step for step in pairwise(cu_seqlens) if step[0] > step[1])
         raise ValueError(f"cu_seqlens must not fall, got {after} after {before}; it holds boundaries, not lengths")
-    if boundaries[-1] > length:
-        raise ValueError(f"cu_seqlens must end within the {length} tokens along s, got {boundaries[-1]}")
+    if cu_seqlens[-1] > length:
+        raise ValueError(f"cu_seqlens must end within the {length} tokens along s, got {cu_seqlens[-1]}")
 
 
 def check_values(call: Call, is_on_host: Callable[[Array], bool]) -> None:
     """What the arrays hold, for those that can be read without waiting for a device. `check_call` comes first."""
     sources = {name: array for name, array in present(call.sources).items() if is_on_host(array)}
     if "cu_seqlens" in sources:
-        check_boundaries(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
+        check_cu_seqlens(sources["cu_seqlens"].tolist(), call.xs[0].shape[call.layout.index("s")])
     summands = [name for name in present(call.sources) if name in (*PLACES, "offset")]
     arrays = {name: _numbers(sources[name], name) for name in summands if name in sources}
     _check_range(arrays, call.offset if len(arrays) == len(summands) else None)
@@ -160,11 +160,11 @@ def _check_positions(call: Call, angles: Angles) -> None:
         raise ValueError(f"{names[0]} and {names[1]} cannot be used together: each says where the tokens stand")
     rows, row = bsh(call.layout, call.xs[0].shape, 1)[0], "batch row"
     if "cu_seqlens" in sources:
-        boundaries = sources["cu_seqlens"]
-        _check_integers("cu_seqlens", boundaries)
-        if boundaries.ndim != 1 or boundaries.shape[0] == 0:
-            raise ValueError(f"cu_seqlens must have the shape (sequences + 1,), got {tuple(boundaries.shape)}")
-        rows, row = boundaries.shape[0] - 1, "packed sequence"
+        cu_seqlens = sources["cu_seqlens"]
+        _check_integers("cu_seqlens", cu_seqlens)
+        if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+            raise ValueError(f"cu_seqlens must have the shape (sequences + 1,), got {tuple(cu_seqlens.shape)}")
+        rows, row = cu_seqlens.shape[0] - 1, "packed sequence"
     elif names:
         _check_places(call, angles, names[0], sources[names[0]])
     if "offset" in sources:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numba
+from numba import types
 from numba.core.caching import FunctionCache
 
 from ..core import fingerprint
@@ -18,8 +19,9 @@ def callback(function: Any, name: str, signature: Any) -> Any:
     return _compiled(partial(numba.cfunc, signature), function, name)
 
 
-def entry(function: Any, name: str, signature: Any, *, nogil: bool) -> Any:
-    """`function`, for Python to call. It is quicker to enter than through `ctypes`."""
+def entry(function: Any, name: str, *, nogil: bool) -> Any:
+    """`function`, from a bytearray and ints to an int, for Python to call. It is quicker to enter than `ctypes`."""
+    signature = types.int64(types.ByteArray(types.uint8, 1, "C"), *[types.int64] * (function.__code__.co_argcount - 1))
     return _compiled(partial(numba.njit, signature, nogil=nogil), function, name).get_overload(signature)
 
 

@@ -30,7 +30,7 @@ class ArraySpec:
     shape: tuple[int, ...]
     """In the call that was described. Only sizes under `Rule.CONSTANT` hold for later calls."""
     rules: dict[str, tuple[Rule, "ArraySpec | None", str]] = field(default_factory=dict)
-    """By axis: its rule, and the port and axis that the rule compares it with."""
+    """By axis: its rule, and the array and axis that the rule compares it with."""
     any_feature_stride: bool = False
     written: bool = False
     own_input: "ArraySpec | None" = None
@@ -56,7 +56,7 @@ class Operand(NamedTuple):
     out: ArraySpec
     rotates: bool = True
     norm: RMSNorm | None = None
-    """Its weight is a `ArraySpec`."""
+    """Its weight is an `ArraySpec`."""
     paged: bool = False
     """Whether `out` is a cache, whose `b` counts pages."""
     scale: float | ArraySpec = 1.0
@@ -71,12 +71,12 @@ class Spec(NamedTuple):
     arrays: tuple[ArraySpec, ...]
     operands: tuple[Operand, ...]
     sources: Sources
-    """Of ports."""
+    """The `ArraySpec` of each array of positions or tables."""
     slots: ArraySpec | None
     strides_in_bytes: bool
     """How records give strides: NumPy counts bytes, and PyTorch elements."""
     describer: int
-    """As in `dlpack.describer_of`: the function that tells the gate about each array, or 0."""
+    """As in `job.describer_of`: the function that tells the gate about each array, or 0."""
 
     @property
     def dtype(self) -> str:
@@ -85,8 +85,8 @@ class Spec(NamedTuple):
     @property
     def places(self) -> ArraySpec | None:
         """The positions, in whichever argument they came."""
-        port: ArraySpec | None = self.sources.positions or self.sources.coords or self.sources.by
-        return port
+        array: ArraySpec | None = self.sources.positions or self.sources.coords or self.sources.by
+        return array
 
     @property
     def has_tables_by_head(self) -> bool:
@@ -102,8 +102,8 @@ def describe(call: Call, strides_in_bytes: bool, describer: int = 0) -> Spec:
     for x in call.xs:
         x.follow(first, "bs")
         x.fix("d")
-    for port in written(call):
-        port.written = True
+    for array in written(call):
+        array.written = True
     new = (
         []
         if call.inplace or call.outs
@@ -133,8 +133,8 @@ def describe(call: Call, strides_in_bytes: bool, describer: int = 0) -> Spec:
     _add_source_rules(call.sources, call.xs)
     pairs = call.plan.angles.pairs if call.plan.angles else call.sources.cos.shape[-1]
     slots = call.store and call.store.slots
-    ports = (*flatten(call)[0], *new)
-    return Spec(call.plan, pairs, ports, tuple(operands), call.sources, slots, strides_in_bytes, describer)
+    arrays = (*flatten(call)[0], *new)
+    return Spec(call.plan, pairs, arrays, tuple(operands), call.sources, slots, strides_in_bytes, describer)
 
 
 def _layout(call: Call, name: str, array: Array) -> str:
@@ -156,12 +156,12 @@ def _with_norm(operand: Operand, norm: RMSNorm) -> Operand:
 
 
 def _add_source_rules(sources: Sources, xs: tuple[ArraySpec, ...]) -> None:
-    for port in (sources.positions, sources.coords, sources.cos, sources.sin):
-        if port:
-            port.follow(xs[0], "b", Rule.SAME_OR_ONE)
-            port.follow(xs[0], "s")
-            port.fix("hd")
-            port.any_feature_stride = True
+    for array in (sources.positions, sources.coords, sources.cos, sources.sin):
+        if array:
+            array.follow(xs[0], "b", Rule.SAME_OR_ONE)
+            array.follow(xs[0], "s")
+            array.fix("hd")
+            array.any_feature_stride = True
     if sources.cos:
         sources.sin.follow(sources.cos, "b")
         if bsh(sources.cos.layout, sources.cos.shape, 1)[2] != 1:

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, empty_like, is_grad_enabled, is_inference_mode_enabled
@@ -10,13 +11,14 @@ from torch.autograd.graph import increment_version
 from ...core.call import Call, Form, flatten, named_arrays, results_of, to_allocate, written
 from ...core.checks import Region, check_call, writer_of
 from ...core.plan import POSITION_LIMIT
-from ...kernels import Kernel, dlpack
+from ...kernels import Kernel
+from ...kernels.job import describer_of
 from ...kernels.spec import describe
 from .. import eager
 from ..eager import kernel_slot
 from .tensors import PLAIN, TorchArrays, check_kinds, has_memory, region_of, run_formula
 
-_DESCRIBER = dlpack.describer_of(Tensor)  # 0 on older releases
+_DESCRIBER = describer_of(Tensor)  # 0 on older releases
 
 
 def run(call: Call, tensors: tuple[Tensor, ...], form: Form) -> tuple[Tensor, ...]:
@@ -39,12 +41,14 @@ def launch(
 
     `targets` are the tensors that it writes. The result is None, with nothing written, unless the call is plainly safe.
     """
-    key, words, has_gradients = [form], [offset], is_grad_enabled()
+    key: list[Any] = [form]
+    words: list[Any] = [offset]
+    has_gradients = is_grad_enabled()
     try:
         for t in tensors:
             if type(t) not in PLAIN or t.is_neg() or (has_gradients and t.requires_grad):
                 return None
-            key.append(t.dtype)  # type: ignore[arg-type]
+            key.append(t.dtype)
             words += t.untyped_storage().nbytes(), t.storage_offset()
         slot = kernel_slot(*key, tensors[0].is_cpu or tensors[0].device) if _DESCRIBER else _slot(form, tensors)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
@@ -71,7 +75,7 @@ def _slot(form: Form, tensors: tuple[Tensor, ...]) -> list[Kernel]:
 
 def _full_records(offset: int, tensors: tuple[Tensor, ...]) -> list[int]:
     """For a gate that cannot ask DLPack."""
-    words = [offset]
+    words: list[Any] = [offset]
     for t in tensors:
         words += t.untyped_storage().nbytes(), t.storage_offset(), t.data_ptr(), *t.shape, *t.stride()
     return words

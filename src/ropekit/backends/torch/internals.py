@@ -5,7 +5,7 @@ at the end of this file, compiling a call that writes raises an error.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ def replace_examples(storages: Sequence[torch.UntypedStorage], replace: Callable
         groups: dict[torch.UntypedStorage, list[Any]] = {}
         for argument in output.graphargs:
             if type(argument.fake_tensor) is FakeTensor and argument.fake_tensor.untyped_storage() in storages:
-                groups.setdefault(argument.example.untyped_storage(), []).append(argument)
+                groups.setdefault(cast(Tensor, argument.example).untyped_storage(), []).append(argument)
         for group in groups.values():
             if len(group) > 1:
                 for argument, new in zip(group, replace([argument.example for argument in group]), strict=True):

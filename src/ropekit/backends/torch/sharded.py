@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ...core.call import PLACES, Call, Sources, changed, present
-from ...core.checks import check_boundaries, check_call
+from ...core.checks import check_call, check_cu_seqlens
 from ...core.layout import source_layout
 from ...norm import RMSNorm
 
@@ -23,10 +23,10 @@ def local_calls(call: Call) -> list[Call]:
     check_call(call)
     sources = present(call.sources)
     if "cu_seqlens" in sources:
-        boundaries = sources["cu_seqlens"]
-        sources["cu_seqlens"] = boundaries = boundaries.full_tensor() if isinstance(boundaries, DTensor) else boundaries
-        if boundaries.is_cpu and not torch.compiler.is_compiling():
-            check_boundaries(boundaries.tolist(), xs[0].shape[layout.index("s")])
+        cu_seqlens = sources["cu_seqlens"]
+        sources["cu_seqlens"] = cu_seqlens = cu_seqlens.full_tensor() if isinstance(cu_seqlens, DTensor) else cu_seqlens
+        if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+            check_cu_seqlens(cu_seqlens.tolist(), xs[0].shape[layout.index("s")])
     cuts = [_cuts(x, layout) for x in xs]
     norms = [_local_norm(xs[i], cuts[i], norm) for i, norm in enumerate(call.norms or ())]
     if not all([_is_cut_alike(xs[i], out) for i, out in enumerate(call.outs or ())]):
@@ -125,10 +125,10 @@ def _localise(x: DTensor, cuts: list[str], call: Call, sources: dict[str, Any]) 
     if not packed:
         return offset + start, local
     # A sequence that began on an earlier rank goes on from where that one stopped.
-    boundaries = local["cu_seqlens"].long() - start
-    earlier = (-boundaries[:-1]).clamp(min=0)
+    cu_seqlens = local["cu_seqlens"].long() - start
+    earlier = (-cu_seqlens[:-1]).clamp(min=0)
     offsets = earlier + local["offset"].to(earlier.device) if "offset" in local else earlier
-    return offset, {"cu_seqlens": boundaries.clamp(0, length), "offset": offsets}
+    return offset, {"cu_seqlens": cu_seqlens.clamp(0, length), "offset": offsets}
 
 
 def _shard_like(x: DTensor, cuts: list[str], array: Tensor, axes: str) -> Tensor:

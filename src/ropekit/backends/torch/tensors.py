@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...core.call import Call, as_numbers, converted, named_arrays
-from ...core.checks import Region, check_boundaries, check_call, check_position, check_values
+from ...core.checks import Region, check_call, check_cu_seqlens, check_position, check_values
 from ...core.plan import Plan, constants
 from .. import formula
 from . import internals
@@ -160,28 +160,28 @@ def _kept(make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
 
 def run_formula(call: Call) -> tuple[Tensor, ...]:
     check_number("offset", call.offset)
-    boundaries = call.sources.cu_seqlens
+    cu_seqlens = call.sources.cu_seqlens
     if is_eager(*[t for _, t in named_arrays(call)]):
         check_values(call, lambda t: t.is_cpu)
-    elif boundaries is not None and boundaries.is_cpu and not internals.is_recorded():
-        _CheckBoundaries.apply(boundaries, call.xs[0].shape[call.layout.index("s")])
+    elif cu_seqlens is not None and cu_seqlens.is_cpu and not internals.is_recorded():
+        _CheckCuSeqlens.apply(cu_seqlens, call.xs[0].shape[call.layout.index("s")])
     arrays = TorchArrays(call.xs[0].device)
     return formula.run(arrays, call)
 
 
-class _CheckBoundaries(torch.autograd.Function):
+class _CheckCuSeqlens(torch.autograd.Function):
     """Under `torch.func`, only a function of this kind gets to see a tensor's values."""
 
     @staticmethod
-    def forward(boundaries: Tensor, length: int) -> None:
-        check_boundaries(boundaries.tolist(), length)
+    def forward(cu_seqlens: Tensor, length: int) -> None:
+        check_cu_seqlens(cu_seqlens.tolist(), length)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: None) -> None:
         pass
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int, None], boundaries: Tensor, length: int) -> tuple[None, None]:
-        for row in boundaries.unbind(dims[0]):
-            _CheckBoundaries.apply(row, length)
+    def vmap(info: Any, dims: tuple[int, None], cu_seqlens: Tensor, length: int) -> tuple[None, None]:
+        for row in cu_seqlens.unbind(dims[0]):
+            _CheckCuSeqlens.apply(row, length)
         return None, None

@@ -74,10 +74,10 @@ def copy_tables(e: Emitter, real: int, job: Value, row: Value, batch_row: Value,
     """From the caller's tables. Any NaN becomes the plain one, which the rounding of bfloat16 relies on."""
     kind, pairs = real_type(real), e.word(job, w.PAIRS)
     with e.loop(I64(0), I64(2), unroll=False) as is_sin:
-        port, target = e.word(job, e.add(I64(w.COS), is_sin)), e.at(row, is_sin, _to_sin(e, job))
-        table, stride = element(e, job, port, batch_row, token, head), e.word(e.at(job, port, 8), j.STRIDE + j.D)
+        array, target = e.word(job, e.add(I64(w.COS), is_sin)), e.at(row, is_sin, _to_sin(e, job))
+        table, stride = element(e, job, array, batch_row, token, head), e.word(e.at(job, array, 8), j.STRIDE + j.D)
         sign = e.sitofp(e.select(e.icmp_signed("==", is_sin, I64(0)), I64(1), e.word(job, w.SIGN)), kind)
-        for dtype in each_dtype(e, job, port, *FLOATS):
+        for dtype in each_dtype(e, job, array, *FLOATS):
             full = e.select(e.icmp_signed("==", stride, I64(ITEMSIZE[dtype])), e.and_(pairs, I64(-WIDTH)), I64(0))
             for start, stop, width in ((I64(0), full, WIDTH), (full, pairs, 1)):
                 with e.loop(start, stop, width) as i:

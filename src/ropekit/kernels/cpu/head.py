@@ -196,9 +196,9 @@ class Arithmetic:
             self.weights = e.word(block, j.ADDRESS)
             self.weight_stride = flat if head.norm.across_heads else e.word(block, j.STRIDE + j.H)
         if head.out_dtype in FLOAT8_MAX:
-            scale, port = e.variable(e.bitcast(e.word(operand, w.SCALE), F64)), e.word(operand, w.SCALE_ARRAY)
-            with e.nonzero(port):
-                e.store(read_float(e, job, port), scale)
+            scale, array = e.variable(e.bitcast(e.word(operand, w.SCALE), F64)), e.word(operand, w.SCALE_ARRAY)
+            with e.nonzero(array):
+                e.store(read_float(e, job, array), scale)
             self.scale = e.fptrunc(e.load(scale), self.real)
 
     def no_sums(self) -> list[Value]:

@@ -1,29 +1,28 @@
 """Where Python enters the CPU kernel. A small call is checked and run in one compiled step, which holds the GIL."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from numba import types
+from llvmlite import ir
 
 from ...core.layout import Array
 from ...core.plan import POSITION_LIMIT, phases
 from ...kv_cache import LEAST_SCALE, MOST_SCALE
 from .. import REAL_SIZE, disk, gate
 from .. import job as j
-from ..gate import Job, inner
 from ..spec import Operand, Spec
 from . import loop, threads, tile
 from . import words as w
 from .head import Head, head_of
-from .llvm import F64, I64, Emitter, Value, step
-from .threads import run_loop
+from .llvm import F64, I64, Word, function, require, word_step
 
 _STREAM_BYTES = 2**24
 """An output this large would not stay in the caches. Writing past them saves reading each line first."""
 _WEIGHT_GRAD_TOKENS, _WEIGHT_GRAD_ROWS = 16, 256
-DONE, REFUSED, OUT_OF_MEMORY = 0, -1, -2
+REFUSED, DONE, OUT_OF_MEMORY = 0, -1, -2
 
 
 class Kernel:
@@ -47,7 +46,7 @@ class Kernel:
         job = self._job + self._pack(id(arrays), *words)
         if checked:
             memoryview(job).cast("q")[j.CHECKED] = 1
-        if not (status := self._start(job, threads.BYTES_PER_THREAD)):
+        if (status := self._start(job, threads.BYTES_PER_THREAD)) == DONE:
             return True
         if status > 0:
             status = self._run_large(job, status)
@@ -85,62 +84,78 @@ def _tile(head: Head) -> Any:
 def _start() -> Any:
     """`start(job, bytes_per_thread)`: a status, or for a call worth several threads the size of its inputs."""
 
-    def start(buffer: bytearray, bytes_per_thread: int) -> Any:
-        job = gate.words_of(buffer)
-        if not (gate.admit(job) and _values_fit(job)):
-            return REFUSED
-        size = _count(job)
-        if size >= 2 * bytes_per_thread:
-            return size
-        return OUT_OF_MEMORY if size and run_loop(job, 0, job[w.TOKENS]) else DONE
+    def start(job: bytearray, bytes_per_thread: int) -> Any:
+        return _check_and_run(job, bytes_per_thread)
 
-    return disk.entry(start, "start", types.int64(gate.BUFFER, types.int64), nogil=False)
+    return disk.entry(start, "start", nogil=False)
 
 
-@inner
-def _values_fit(job: Job) -> bool:
+@word_step
+@function
+def _check_and_run(job: Word, bytes_per_thread: Word) -> Word:
+    require(gate.admit(job))
+    _require_valid_values(job)
+    size = _count(job)
+    with (size >= bytes_per_thread * 2).when():
+        job.e.ret(size.value)
+    return threads.run_loop(job, Word(job.e, 0), job[w.TOKENS] * (size != 0)) * (OUT_OF_MEMORY - DONE) + DONE
+
+
+def _require_valid_values(job: Word) -> None:
     """What `checks.check_values` asks. That may also clear positions that offsets bring back within the limit."""
-    cu_seqlens, pool, fit = job[w.CU_SEQLENS], job[w.POOL], True
-    if cu_seqlens:
-        least, most = 0, 0
-        for i in range(job[cu_seqlens + j.SIZE + j.S]):
-            boundary = w.integer(job, cu_seqlens, 0, i)
-            fit &= least <= boundary <= most
-            least, most = boundary, job[job[j.FIRST_PORT] + j.SIZE + j.S]
-    if not job[j.CHECKED]:
-        fit &= _largest(job, job[w.PLACES], True) < POSITION_LIMIT
-        fit &= _largest(job, job[w.OFFSETS], True) < POSITION_LIMIT
-    if pool:
-        fit &= _largest(job, job[w.SLOTS], False) < job[pool + j.SIZE + j.B] * job[pool + j.SIZE + j.S]
-        for operand in range(w.FIRST_OPERAND, job[w.OPERANDS_END], w.OPERAND_WORDS):
-            if job[operand + w.SCALE_ARRAY]:
-                fit &= LEAST_SCALE <= _largest(job, job[operand + w.SCALE_ARRAY], False) <= MOST_SCALE
-    return fit
+    e, length = job.e, job.at(job[j.FIRST_BLOCK])[j.SIZE + j.S]
+    with (cu_seqlens := job[w.CU_SEQLENS]).when(), job.at(cu_seqlens)[j.SIZE + j.S].count() as i:
+        before, value = (
+            Word(e, w.read_integer(e, job.value, cu_seqlens.value, I64(0), n.value)) for n in (i - (i > 0), i)
+        )
+        require((before <= value) & (value <= length * (i > 0)))
+    with (job[j.CHECKED] == 0).when():
+        for array in (w.PLACES, w.OFFSETS):
+            require(_largest(job, job[array], Word(e, 1)) < j.float_bits(POSITION_LIMIT))
+    with job[w.POOL].when():
+        pool = job.at(job[w.POOL])
+        slots = Word(e, e.bitcast(e.sitofp((pool[j.SIZE + j.B] * pool[j.SIZE + j.S]).value, F64), I64))
+        require(_largest(job, job[w.SLOTS], Word(e, 0)) < slots)
+        with _operands(job) as operand, operand[w.SCALE_ARRAY].when():
+            scale = _largest(job, operand[w.SCALE_ARRAY], Word(e, 0))
+            require((scale >= j.float_bits(LEAST_SCALE)) & (scale <= j.float_bits(MOST_SCALE)))
 
 
-@step(returns=types.float64)
-def _largest(e: Emitter, job: Value, block: Value, by_size: Value) -> Value:
-    """Of an array's numbers, or of their sizes. NaN does not count, and without any number the result is -1."""
+@function
+def _largest(job: Word, array: Word, by_size: Word) -> Word:
+    """The bits of the largest of an array's numbers, or of their sizes, as a float64. They compare as the numbers do.
+
+    NaN does not count, and without any number above -1 the result is negative.
+    """
+    e, block = job.e, job.at(array)
     largest = e.variable(F64(-1))
-    with e.nonzero(block):
-        rows, tokens, axes = (e.word(e.at(job, block, 8), j.SIZE + axis) for axis in (j.B, j.S, j.H))
-        with e.loop(I64(0), rows) as row, e.loop(I64(0), tokens) as token, e.loop(I64(0), axes) as axis:
-            at = job, block, row, token, axis
-            value = e.fadd(e.sitofp(w.read_integer(e, *at), F64), w.read_float(e, *at))
-            value = e.select(by_size, e.extern("llvm.fabs.f64", F64, value), value)
-            e.store(e.select(e.fcmp_ordered(">", value, e.load(largest)), value, e.load(largest)), largest)
-    return e.load(largest)
+    with (
+        array.when(),
+        block[j.SIZE + j.B].count() as row,
+        block[j.SIZE + j.S].count() as token,
+        block[j.SIZE + j.H].count() as axis,
+    ):
+        at = [word.value for word in (job, array, row, token, axis)]
+        value = e.fadd(e.sitofp(w.read_integer(e, *at), F64), w.read_float(e, *at))
+        value = e.select(e.trunc(by_size.value, ir.IntType(1)), e.extern("llvm.fabs.f64", F64, value), value)
+        e.store(e.select(e.fcmp_ordered(">", value, e.load(largest)), value, e.load(largest)), largest)
+    return Word(e, e.bitcast(e.load(largest), I64))
 
 
-@inner
-def _count(job: Job) -> int:
+def _count(job: Word) -> Word:
     """Fills in the header's counts, and returns the bytes of the inputs."""
-    first, size = job[j.FIRST_PORT], 0
-    job[w.LENGTH] = job[first + j.SIZE + j.S]
-    tokens = job[w.TOKENS] = job[first + j.SIZE + j.B] * job[w.LENGTH]
-    if job[w.WEIGHT_GRAD_ROWS]:
-        job[w.SPAN] = -(-tokens // job[job[w.WEIGHT_GRAD_ROWS] + j.SIZE + j.B])
-    for operand in range(w.FIRST_OPERAND, job[w.OPERANDS_END], w.OPERAND_WORDS):
-        x = job[operand + w.X]
-        size += tokens * job[x + j.SIZE + j.H] * job[x + j.SIZE + j.D] * job[x + j.ITEM_SIZE]
-    return size
+    e, first = job.e, job.at(job[j.FIRST_BLOCK])
+    job[w.LENGTH] = first[j.SIZE + j.S]
+    tokens = job[w.TOKENS] = first[j.SIZE + j.B] * job[w.LENGTH]
+    with (job[w.WEIGHT_GRAD_ROWS] * tokens).when():
+        job[w.SPAN] = Word(e, e.divide_up(tokens.value, job.at(job[w.WEIGHT_GRAD_ROWS])[j.SIZE + j.B].value))
+    with _operands(job) as operand:
+        x = job.at(operand[w.X])
+        job[w.BYTES] += tokens * x[j.SIZE + j.H] * x[j.SIZE + j.D] * x[j.ITEM_SIZE]
+    return job[w.BYTES]
+
+
+@contextmanager
+def _operands(job: Word) -> Iterator[Word]:
+    with job[w.OPERANDS_END].count(w.FIRST_OPERAND, w.OPERAND_WORDS) as index:
+        yield job.at(index)

@@ -134,7 +134,83 @@ class Emitter:
 
 
 def _word(value: Value | int) -> Value:
-    return I64(value) if isinstance(value, int) else value
+    return I64(int(value)) if isinstance(value, int) else value
+
+
+def _operator(emit: Callable[[Emitter, Value, Value], Value]) -> Callable[["Word", Any], "Word"]:
+    return lambda a, b: Word(a.e, a.e.zext(emit(a.e, a.value, Word(a.e, b).value), I64))
+
+
+def _comparison(symbol: str) -> Callable[["Word", Any], Any]:
+    return _operator(lambda e, a, b: e.icmp_signed(symbol, a, b))
+
+
+class Word:
+    """An int64 of the generated code, with Python's operators. Comparisons give 0 or 1, and `%` truncates.
+
+    As an address, it is indexed like an array of words. Numba would take far longer to compile the same Python.
+    """
+
+    def __init__(self, e: Emitter, value: Value) -> None:
+        self.e = e
+        self.value: Value = value.value if isinstance(value, Word) else _word(value)
+
+    __add__, __sub__ = _operator(lambda e, a, b: e.add(a, b)), _operator(lambda e, a, b: e.sub(a, b))
+    __mul__, __mod__ = _operator(lambda e, a, b: e.mul(a, b)), _operator(lambda e, a, b: e.srem(a, b))
+    __and__, __or__ = _operator(lambda e, a, b: e.and_(a, b)), _operator(lambda e, a, b: e.or_(a, b))
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, ("==", "!=", "<", "<=", ">", ">="))
+
+    def __abs__(self) -> "Word":
+        return Word(self.e, self.e.absolute(self.value))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Word has no value until the code runs: use &, | and when()")
+
+    def at(self, index: "Word | int") -> "Word":
+        return self + Word(self.e, index) * 8
+
+    def __getitem__(self, index: "Word | int") -> "Word":
+        return Word(self.e, self.e.read(self.at(index).value, I64))
+
+    def __setitem__(self, index: "Word | int", value: "Word | int") -> None:
+        self.e.write(self.at(index).value, Word(self.e, value).value)
+
+    def when(self) -> Any:
+        """A block that runs unless this is 0."""
+        return self.e.nonzero(self.value)
+
+    @contextmanager
+    def count(self, start: "Word | int" = 0, stride: int = 1) -> Iterator["Word"]:
+        """A loop that stops before this value."""
+        with self.e.loop(Word(self.e, start).value, self.value, stride, unroll=False) as index:
+            yield Word(self.e, index)
+
+
+def function(emit: Callable[..., Word | int]) -> Callable[..., Word]:
+    """Makes `emit(*words)` a function of the generated code, which `require` can leave early."""
+
+    def call(*arguments: Word) -> Word:
+        caller = arguments[0].e
+        return Word(caller, caller.call(define(caller, emit, len(arguments)), [a.value for a in arguments]))
+
+    return call
+
+
+def define(caller: Emitter, emit: Callable[..., Word | int], count: int) -> Value:
+    """The LLVM function from `count` words to a word."""
+    name = f"ropekit_{emit.__name__}"
+    if name not in caller.module.globals:
+        defined = ir.Function(caller.module, ir.FunctionType(I64, [I64] * count), name)
+        defined.linkage = "internal"
+        e = Emitter(caller.context, ir.IRBuilder(defined.append_basic_block()))
+        e.ret(Word(e, emit(*(Word(e, argument) for argument in defined.args))).value)
+    return caller.module.globals[name]
+
+
+def require(condition: Word) -> None:
+    """Returns 0 from the present `function` if `condition` is 0."""
+    with (condition == 0).when():
+        condition.e.ret(I64(0))
 
 
 def like(value: Value, element: Any) -> Any:
@@ -161,6 +237,8 @@ def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[...
 
             def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Value:
                 values = cgutils.unpack_tuple(builder, packed[0])[literals:]
+                if isinstance(kinds[0], types.ByteArray):
+                    values[0] = context.make_helper(builder, kinds[0], values[0]).data
                 values = [builder.ptrtoint(v, I64) if isinstance(v.type, ir.PointerType) else v for v in values]
                 result = emit(Emitter(context, builder), *(kind.literal_value for kind in kinds[:literals]), *values)
                 return context.get_dummy_value() if returns is types.void else result
@@ -170,6 +248,11 @@ def step(literals: int = 0, returns: Any = types.void) -> Callable[[Callable[...
         return intrinsic(prefer_literal=True)(typer)
 
     return decorate
+
+
+def word_step(emit: Callable[..., Word]) -> Any:
+    """Makes `emit(*words)` an intrinsic. A bytearray as the first argument arrives as its address."""
+    return step(returns=types.int64)(lambda e, *values: emit(*(Word(e, value) for value in values)).value)
 
 
 _FORMATS = {"float16": (10, 15), "float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}

@@ -4,16 +4,18 @@ For a tile of tokens it writes cos and sin into a small buffer. Then it calls ea
 """
 
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
+import numba
 from numba import types
 
 from .. import job as j
-from ..gate import Job, inner
 from . import words as w
 from .angles import copy_tables, cos_sin_from_phases, cos_sin_from_position, write_phases
 from .llvm import I64, POINTER, VOID, step
 from .words import integer, position
 
+Job: TypeAlias = Any
 SIGNATURE = types.int64(types.CPointer(types.int64), types.int64, types.int64)
 
 
@@ -61,14 +63,14 @@ def specialise(real: int) -> Callable[[Job, int, int], int]:
     return loop
 
 
-@inner
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 def _sequence(job: Job, row: int, token: int) -> tuple[int, int, int]:
     """For a token: 1, or 0 for padding; its position, less any given one; and where its sequence ends along s."""
     sequence, origin, end = row, 0, job[w.LENGTH]
     if job[w.CU_SEQLENS]:
         count = job[job[w.CU_SEQLENS] + j.SIZE + j.S]
         sequence, above = -1, count
-        while above - sequence > 1:  # `end` stays past the token, whatever the boundaries hold
+        while above - sequence > 1:  # `end` stays past the token, whatever cu_seqlens holds
             middle = (sequence + above) >> 1
             boundary = integer(job, job[w.CU_SEQLENS], 0, middle)
             if boundary <= token:

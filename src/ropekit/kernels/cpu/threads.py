@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .. import disk, gate
+from .. import disk
 from . import words as w
-from .llvm import I32, I64, VOID, Emitter, Value, step
+from .llvm import I32, I64, VOID, Emitter, Value, Word, step, word_step
 
 BYTES_PER_THREAD = 131072
 """Waking a thread for less costs more than it gains."""
@@ -34,31 +34,32 @@ def available() -> int:
     return wanted if wanted > 1 and not _is_forked_child() and _parallel() else 1
 
 
-@step(returns=types.int64)
-def run_loop(e: Emitter, job: Value, first: Value, last: Value) -> Value:
-    return e.call_address(e.word(job, w.LOOP), I64, job, first, last)
+def run_loop(job: Word, first: Word, last: Word) -> Word:
+    return Word(job.e, job.e.call_address(job[w.LOOP].value, I64, job.value, first.value, last.value))
+
+
+_run_whole = word_step(lambda job: run_loop(job, Word(job.e, 0), job[w.TOKENS]))
 
 
 @cache
 def _serial() -> Any:
-    def serial(buffer: bytearray) -> Any:
-        job = gate.words_of(buffer)
-        return run_loop(job, 0, job[w.TOKENS])
+    def serial(job: bytearray) -> Any:
+        return _run_whole(job)
 
-    return disk.entry(serial, "serial", types.int64(gate.BUFFER), nogil=True)
+    return disk.entry(serial, "serial", nogil=True)
 
 
 @cache
 def _parallel() -> Any:
     """None where Numba has no threading layer that several threads may call at once."""
 
-    def parallel(buffer: bytearray, threads: int) -> Any:
-        return _run_parts(gate.words_of(buffer), threads)
+    def parallel(job: bytearray, threads: int) -> Any:
+        return _run_parts(job, threads)
 
     _start_layer()
     if numba.threading_layer() == "workqueue":
         return None
-    return disk.entry(parallel, "parallel", types.int64(gate.BUFFER, types.int64), nogil=True)
+    return disk.entry(parallel, "parallel", nogil=True)
 
 
 def _start_layer() -> None:

@@ -141,9 +141,9 @@ def _weight_grad_row(e: Emitter, job: Value, operand: Value, row: Value, token: 
 class _Cursor:
     """Addresses in one array, from a tile's first token and head."""
 
-    def __init__(self, e: Emitter, job: Value, port: Value, row: Value, token: Value, head: Value) -> None:
-        self._e, self._block = e, e.at(job, port, 8)
-        self._first = element(e, job, port, row, token, head)
+    def __init__(self, e: Emitter, job: Value, array: Value, row: Value, token: Value, head: Value) -> None:
+        self._e, self._block = e, e.at(job, array, 8)
+        self._first = element(e, job, array, row, token, head)
         self.token_stride, self.head_stride = (e.word(self._block, j.STRIDE + axis) for axis in (j.S, j.H))
 
     def size(self, axis: int) -> Value:

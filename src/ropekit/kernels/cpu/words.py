@@ -25,7 +25,7 @@ from .llvm import F32, F64, I32, I64, Emitter, Value, step
     REST_TURNS,
     AXES,
     MAGNITUDE,  # the bits of a float64
-    PLACES,  # from here to WEIGHT_GRAD_ROWS: the index of a port's block, or 0
+    PLACES,  # from here to WEIGHT_GRAD_ROWS: the index of an array's block, or 0
     OFFSETS,
     CU_SEQLENS,
     COS,
@@ -33,18 +33,19 @@ from .llvm import F32, F64, I32, I64, Emitter, Value, step
     SLOTS,
     POOL,
     WEIGHT_GRAD_ROWS,
-    LENGTH,  # this and the next two are filled in for each call
+    LENGTH,  # this and the next three are filled in for each call
     TOKENS,  # through all batch rows
+    BYTES,  # of the inputs
     SPAN,  # how many tokens add to one row of the weights' gradients; 0 without them
     FIRST_OPERAND,
-) = range(j.HEADER_WORDS, j.HEADER_WORDS + 24)
+) = range(j.HEADER_WORDS, j.HEADER_WORDS + 25)
 
 (
     ROTATE,  # the address of the compiled inner loop
     WRITE_UNROTATED,  # and of the one for padding, which does not rotate
     EPS,  # this and the next: the bits of a float64
     SCALE,
-    X,  # from here on: the index of a port's block, or 0
+    X,  # from here on: the index of an array's block, or 0
     OUT,
     WEIGHT,
     SCALE_ARRAY,
@@ -96,7 +97,7 @@ def build(spec: Spec, form: j.Format, phases: Phases, loop: int, inner: Sequence
             operand.norm,
             (1.0, operand.scale) if isinstance(operand.scale, ArraySpec) else (operand.scale, None),
         )
-        ports = (
+        arrays = (
             operand.x,
             operand.out,
             norm.weight if norm else None,
@@ -104,38 +105,38 @@ def build(spec: Spec, form: j.Format, phases: Phases, loop: int, inner: Sequence
             operand.normalised,
             operand.weight_grad,
         )
-        words += *addresses, j.float_bits(norm.eps if norm else 0), j.float_bits(scale), *map(form.block, ports)
+        words += *addresses, j.float_bits(norm.eps if norm else 0), j.float_bits(scale), *map(form.block, arrays)
     return words
 
 
-def element(e: Emitter, job: Value, port: Value, *indices: Value) -> Value:
-    """The address at these indices along b, s and h, in the port whose block starts at the word `port`."""
-    block = e.at(job, port, 8)
+def element(e: Emitter, job: Value, array: Value, *indices: Value) -> Value:
+    """The address at these indices along b, s and h, in the array whose block starts at the word `array`."""
+    block = e.at(job, array, 8)
     address = e.word(block, j.ADDRESS)
     for axis, index in enumerate(indices):
         address = e.at(address, index, e.word(block, j.STRIDE + axis))
     return address
 
 
-def each_dtype(e: Emitter, job: Value, port: Value, *dtypes: str) -> Iterator[str]:
-    """Yields each dtype within a branch that runs if the port has it."""
+def each_dtype(e: Emitter, job: Value, array: Value, *dtypes: str) -> Iterator[str]:
+    """Yields each dtype within a branch that runs if the array has it."""
     for dtype in dtypes:
-        with e.if_then(e.icmp_signed("==", e.word(e.at(job, port, 8), j.DTYPE), I64(READABLE.index(dtype)))):
+        with e.if_then(e.icmp_signed("==", e.word(e.at(job, array, 8), j.DTYPE), I64(READABLE.index(dtype)))):
             yield dtype
 
 
-def read_integer(e: Emitter, job: Value, port: Value, *indices: Value) -> Value:
-    """0 if the port holds floats."""
-    address, value = element(e, job, port, *indices), e.variable(I64(0))
-    for dtype in each_dtype(e, job, port, "int64", "int32"):
+def read_integer(e: Emitter, job: Value, array: Value, *indices: Value) -> Value:
+    """0 if the array holds floats."""
+    address, value = element(e, job, array, *indices), e.variable(I64(0))
+    for dtype in each_dtype(e, job, array, "int64", "int32"):
         e.store(e.sext(e.read(address, I64 if dtype == "int64" else I32), I64), value)
     return e.load(value)
 
 
-def read_float(e: Emitter, job: Value, port: Value, *indices: Value) -> Value:
-    """0 if the port holds integers."""
-    address, value = element(e, job, port, *indices), e.variable(F64(0))
-    for dtype in each_dtype(e, job, port, "float64", "float32"):
+def read_float(e: Emitter, job: Value, array: Value, *indices: Value) -> Value:
+    """0 if the array holds integers."""
+    address, value = element(e, job, array, *indices), e.variable(F64(0))
+    for dtype in each_dtype(e, job, array, "float64", "float32"):
         e.store(e.fpext(e.read(address, F64 if dtype == "float64" else F32), F64), value)
     return e.load(value)
 
@@ -144,10 +145,10 @@ integer = step(returns=types.int64)(read_integer)
 
 
 @step(returns=types.Tuple((types.int64, types.float64)))
-def position(e: Emitter, job: Value, port: Value, row: Value, token: Value, axis: Value) -> Value:
+def position(e: Emitter, job: Value, array: Value, row: Value, token: Value, axis: Value) -> Value:
     """An element, as an integer and a fraction. The fraction is NaN for what has no angle."""
-    value = read_float(e, job, port, row, token, axis)
+    value = read_float(e, job, array, row, token, axis)
     has_angle = e.fcmp_ordered("<", e.extern("llvm.fabs.f64", F64, value), F64(2.0**62))
     whole = e.fptosi(e.select(has_angle, value, F64(0)), I64)
     rest = e.select(has_angle, e.fsub(value, e.sitofp(whole, F64)), F64(math.nan))
-    return cgutils.make_anonymous_struct(e.builder, (e.add(whole, read_integer(e, job, port, row, token, axis)), rest))
+    return cgutils.make_anonymous_struct(e.builder, (e.add(whole, read_integer(e, job, array, row, token, axis)), rest))
