@@ -52,7 +52,7 @@ def _blocks(job: Word) -> Iterator[Word]:
 
 
 @function
-def _read_record(job: Word, block: Word) -> Word:
+def _read_record(job: Word, block: Word) -> int:
     """0 if the array has the wrong number of axes, features that are not side by side, or too little storage."""
     record, tensor, item_size = job.at(block[j.RECORD]), job.at(j.TENSOR), block[j.ITEM_SIZE]
     with job[j.DESCRIBER].when():
@@ -78,7 +78,8 @@ def _read_record(job: Word, block: Word) -> Word:
     block[j.LOW], block[j.HIGH] = low * filled, high * filled
     packed = (block[j.SIZE + j.D] == 1) | (block[j.STRIDE + j.D] == item_size) | (block[j.IS_PACKED] == 0)
     stored = (block[j.RECORD] == 0) | (high - address <= record[0] - record[1] * item_size)
-    return (filled == 0) | packed & stored & (address != 0)
+    require((filled == 0) | packed & stored & (address != 0))
+    return 1
 
 
 def _describe(job: Word, index: Word) -> None:

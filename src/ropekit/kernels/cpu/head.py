@@ -18,7 +18,6 @@ from .. import job as j
 from ..spec import Operand, Spec
 from . import words as w
 from .llvm import (
-    F32,
     F64,
     I32,
     I64,
@@ -28,9 +27,10 @@ from .llvm import (
     as_real,
     constant,
     has_bfloat16,
-    like,
+    join_bfloat16,
     narrow,
     real_type,
+    split_bfloat16,
     storage_type,
     widen,
 )
@@ -84,7 +84,7 @@ def head_of(spec: Spec, operand: Operand) -> Head:
 
 
 class Piece(NamedTuple):
-    """One vector step: `width` pairs, or `width` features that do not rotate."""
+    """One vector step: two vectors with the first and second features of `width` pairs, or one of `width` features."""
 
     feature: Value
     """The index of the first one in the head."""
@@ -92,8 +92,10 @@ class Piece(NamedTuple):
     pair: Value = None
     """The index of the first pair; None if it does not rotate."""
     gap: int = 0
-    """From a pair's first feature to its second: 1 for adjacent pairs. 0 if it does not rotate."""
+    """From a pair's first feature to its second: 1 for adjacent pairs. 0 for a piece of one vector."""
     adjacent: bool = False
+    evens_first: bool = False
+    """Whether its vectors hold the even items and then the odd ones, which is the cheap order for bfloat16."""
 
 
 def rotating_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
@@ -102,7 +104,13 @@ def rotating_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
     for pairs in head.blocks:
         for index, width in _steps(e, pairs, _widest(head)):
             feature = e.at(I64(head.start + 2 * first_pair), index, 1 + head.adjacent)
-            yield Piece(feature, width, e.add(I64(first_pair), index), 1 if head.adjacent else pairs, head.adjacent)
+            pair = e.add(I64(first_pair), index)
+            if not head.adjacent:
+                yield Piece(feature, width, pair, pairs, evens_first=_takes_evens_first(e, head, width))
+            elif head.dtype == "bfloat16":
+                yield Piece(feature, width, pair, 1, adjacent=True)
+            else:  # swapping neighbours costs less than parting them
+                yield Piece(feature, 2 * width, pair)
         first_pair += pairs
 
 
@@ -110,12 +118,16 @@ def unrotated_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
     """The features before and after the pairs."""
     for first, end in ((0, head.start), (head.start + 2 * sum(head.blocks), head.features)):
         for index, width in _steps(e, end - first, _widest(head)):
-            yield Piece(e.add(I64(first), index), width)
+            yield Piece(e.add(I64(first), index), width, evens_first=_takes_evens_first(e, head, width))
 
 
 def all_pieces(e: Emitter, head: Head) -> Iterator[Piece]:
     yield from rotating_pieces(e, head)
     yield from unrotated_pieces(e, head)
+
+
+def _takes_evens_first(e: Emitter, head: Head, width: int) -> bool:
+    return head.dtype == head.out_dtype == "bfloat16" and width >= WIDTH and not has_bfloat16(e)
 
 
 def _widest(head: Head) -> int:
@@ -136,25 +148,48 @@ def _steps(e: Emitter, count: int, widest: int) -> Iterator[tuple[Value, int]]:
 def _load(e: Emitter, piece: Piece, head: Value, dtype: str, *, invariant: bool = False) -> list[Value]:
     """As float32, or float64 if they are that. `head` is the address of the head's first feature."""
     address, kind, width = e.at(head, piece.feature, ITEMSIZE[dtype]), storage_type(dtype), piece.width
+    if dtype == "bfloat16" and piece.adjacent:
+        return split_bfloat16(e, e.read(address, I32, width, invariant))
+    if dtype == "bfloat16" and piece.evens_first:
+        runs = (e.read(at, I32, width // 2, invariant) for at in _runs(e, piece, address, dtype))
+        return [e.pick(*split_bfloat16(e, run), range(width)) for run in runs]
     if not piece.adjacent:
-        return [widen(e, e.read(at, kind, width, invariant), dtype) for at in _runs(e, piece, address, dtype)]
-    if dtype == "bfloat16":  # a pair is one 32-bit word, which splits without a shuffle
-        words = e.read(address, I32, width, invariant)
-        halves = e.shl(words, constant(words, 16)), e.and_(words, constant(words, -0x10000))
-        return [e.bitcast(half, like(half, F32)) for half in halves]
+        runs = (e.read(at, kind, width, invariant) for at in _runs(e, piece, address, dtype))
+        return [_in_order(e, piece, widen(e, run, dtype)) for run in runs]
     both = e.read(address, kind, 2 * width, invariant)
     return [widen(e, e.pick(both, both, range(i, 2 * width, 2)), dtype) for i in (0, 1)]
+
+
+def _in_order(e: Emitter, piece: Piece, vector: Value) -> Value:
+    """A vector from memory, in the piece's order of lanes."""
+    lanes = range(piece.width)
+    return e.pick(vector, vector, [*lanes[0::2], *lanes[1::2]]) if piece.evens_first else vector
 
 
 def _store(e: Emitter, piece: Piece, head: Value, dtype: str, vectors: Sequence[Value], alignment: int = 0) -> None:
     """Rounds to `dtype`. With an `alignment`, it writes past the caches."""
     address, width = e.at(head, piece.feature, ITEMSIZE[dtype]), piece.width
+    if dtype == "bfloat16" and piece.adjacent and not has_bfloat16(e):
+        e.write(address, join_bfloat16(e, *vectors), alignment)
+        return
+    if piece.evens_first:
+        for at, vector in zip(_runs(e, piece, address, dtype), vectors, strict=True):
+            even, odd = (e.pick(vector, vector, range(i, i + width // 2)) for i in (0, width // 2))
+            joined = join_bfloat16(e, even, odd) if dtype == "bfloat16" else _interleaved(e, vector)
+            e.write(at, joined, alignment)
+        return
     rounded = narrow(e, e.pick(vectors[0], vectors[1], range(2 * width)) if piece.gap else vectors[0], dtype)
     if piece.adjacent:
-        e.write(address, e.pick(rounded, rounded, [i // 2 + i % 2 * width for i in range(2 * width)]), alignment)
+        e.write(address, _interleaved(e, rounded), alignment)
         return
     for i, at in enumerate(_runs(e, piece, address, dtype)):
         e.write(at, e.pick(rounded, rounded, range(i * width, (i + 1) * width)), alignment)
+
+
+def _interleaved(e: Emitter, vector: Value) -> Value:
+    """The lanes of its two halves in turn."""
+    count = vector.type.count
+    return e.pick(vector, vector, [i // 2 + i % 2 * count // 2 for i in range(count)])
 
 
 def _copy(e: Emitter, piece: Piece, source: Value, target: Value, dtype: str, alignment: int) -> None:
@@ -250,7 +285,7 @@ class Arithmetic:
         e, xs = self.e, self._load(piece, place.x)
         if factors:
             xs = self._times(xs, factors[0])
-        if piece.pair is None or self.norm is None or self.norm.weight_by_head or not self.has_weight:
+        if not piece.gap or self.norm is None or self.norm.weight_by_head or not self.has_weight:
             return self._rotate(piece, place, self._weighted(piece, place, xs))
         # The weights go into cos and sin, whose products then serve all of a token's heads.
         cos, sin = self._cos_sin(piece, place)
@@ -278,13 +313,22 @@ class Arithmetic:
     def _rotate(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
         if piece.pair is None:
             return xs
-        e, (a, b), (cos, sin) = self.e, xs, self._cos_sin(piece, place)
+        e, (cos, sin) = self.e, self._cos_sin(piece, place)
+        if not piece.gap:
+            (x,), lanes = xs, range(piece.width)
+            cos, sin = (
+                _interleaved(e, e.pick(first, second, lanes)) for first, second in ((cos, cos), (e.fneg(sin), sin))
+            )
+            return [e.math("fmuladd", x, cos, e.fmul(e.pick(x, x, [i ^ 1 for i in lanes]), sin))]
+        a, b = xs
         return [e.math("fmuladd", a, cos, e.fneg(e.fmul(b, sin))), e.math("fmuladd", b, cos, e.fmul(a, sin))]
 
     def _cos_sin(self, piece: Piece, place: Place) -> list[Value]:
         e, to_sin = self.e, w.row_size(sum(self.head.blocks), self.head.dtype) // 2
         row = e.at(place.angles, piece.pair, self.real_size)
-        return [e.read(e.at(row, i, to_sin), self.real, piece.width, invariant=True) for i in (0, 1)]
+        pairs = piece.width if piece.gap else piece.width // 2
+        tables = (e.read(e.at(row, i, to_sin), self.real, pairs, invariant=True) for i in (0, 1))
+        return [_in_order(e, piece, table) for table in tables]
 
     def _weighted(self, piece: Piece, place: Place, xs: list[Value]) -> list[Value]:
         e, norm = self.e, self.norm

@@ -22,6 +22,7 @@ POINTER, VOID = I8.as_pointer(), ir.VoidType()
 
 WIDTH = 16
 """The lanes of a full vector. `plan.PADDING` is a multiple of it."""
+_UNROLLED_STEPS = 16
 
 
 class Emitter:
@@ -122,15 +123,15 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, stride: Value | int = 1, unroll: bool = True) -> Iterator[Value]:
-        """Unrolled only if its bounds are constants: elsewhere that costs time, both to compile and to run."""
+        """A few steps between constants are unrolled, so that what they share can be hoisted. Other loops never are."""
         with cgutils.for_range_slice(self.builder, start, stop, _word(stride), I64) as (index, _):
             yield index
             end = self.block
-        if not (unroll and isinstance(stop, ir.Constant)):
-            # LLVM wants a loop's metadata to list itself first. The name keeps llvmlite from sharing the node.
-            node = self.module.add_metadata([f"loop {len(self.module.metadata)}"])
-            node.operands = (node, self.module.add_metadata(["llvm.loop.unroll.disable"]))
-            end.terminator.set_metadata("llvm.loop", node)
+        is_short = unroll and isinstance(stop, ir.Constant) and stop.constant <= _UNROLLED_STEPS * stride
+        # LLVM wants a loop's metadata to list itself first. The name keeps llvmlite from sharing the node.
+        node = self.module.add_metadata([f"loop {len(self.module.metadata)}"])
+        node.operands = (node, self.module.add_metadata([f"llvm.loop.unroll.{'full' if is_short else 'disable'}"]))
+        end.terminator.set_metadata("llvm.loop", node)
 
 
 def _word(value: Value | int) -> Value:
@@ -318,12 +319,29 @@ def _to_bfloat16(e: Emitter, value: Value) -> Value:
 
 
 def _to_bfloat16_in_integers(e: Emitter, value: Value) -> Value:
-    # A NaN would break only if its low half were set, and none is: inputs are bfloat16, and other NaNs are made plain.
     lanes = range(2 * value.type.count)
     halves = e.bitcast(value, ir.VectorType(I16, len(lanes)))
-    low, high = e.pick(halves, halves, lanes[0::2]), e.pick(halves, halves, lanes[1::2])
-    up = e.icmp_unsigned(">", e.or_(low, e.and_(high, constant(high, 1))), constant(low, -0x8000))
-    return e.sub(high, e.sext(up, high.type))
+    return _rounded_high_halves(e, e.pick(halves, halves, lanes[0::2]), e.pick(halves, halves, lanes[1::2]))
+
+
+def split_bfloat16(e: Emitter, words: Value) -> list[Value]:
+    """The even and the odd values of a run, as float32. Two share a 32-bit word, which splits without a shuffle."""
+    halves = e.shl(words, constant(words, 16)), e.and_(words, constant(words, -0x10000))
+    return [e.bitcast(half, like(half, F32)) for half in halves]
+
+
+def join_bfloat16(e: Emitter, even: Value, odd: Value) -> Value:
+    """The reverse of `split_bfloat16`, which rounds."""
+    even, odd = (e.bitcast(value, like(value, I32)) for value in (even, odd))
+    low = e.or_(e.and_(even, constant(even, 0xFFFF)), e.shl(odd, constant(odd, 16)))
+    high = e.or_(e.lshr(even, constant(even, 16)), e.and_(odd, constant(odd, -0x10000)))
+    return _rounded_high_halves(e, *(e.bitcast(w, ir.VectorType(I16, 2 * w.type.count)) for w in (low, high)))
+
+
+def _rounded_high_halves(e: Emitter, low: Value, high: Value) -> Value:
+    # A NaN would break only if its low half were set, and none is: inputs are bfloat16, and other NaNs are made plain.
+    up = e.math("usub.sat", low, e.and_(e.not_(high), constant(high, 1)))  # in its top bit
+    return e.sub(high, e.ashr(up, constant(up, 15)))
 
 
 def _to_float8(e: Emitter, value: Value, dtype: str) -> Value:
