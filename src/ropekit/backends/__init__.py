@@ -1,30 +1,47 @@
-"""One back end for each kind of array, imported when its first array arrives.
-
-Each has `run(call)`, which checks a `Call` and returns a tuple of results, and the two helpers of `cos_sin`:
-`unit_rows` and `compact`.
-"""
+"""One back end for each kind of array, imported when its first array arrives. Each module is a `Backend`."""
 
 import math
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from .. import backends as _package  # an attribute costs nothing once imported, and `torch.compile` can trace it
 from ..core.call import Call, Sources
 from ..core.checks import check_coordinates
 from ..core.layout import FLOATS, Array, dtype_name
 from ..core.plan import Plan
 
 
-def __getattr__(name: str) -> Any:
-    if name not in ("numpy", "torch", "jax", "mlx"):
-        raise AttributeError(name)
-    return import_module(f"{__name__}.{name}")
+if TYPE_CHECKING:
+    from . import jax as jax
+    from . import mlx as mlx
+    from . import numpy as numpy
+    from . import torch as torch
 
 
-def of(xs: Sequence[Array]) -> Any:
+class Backend(Protocol):
+    def run(self, call: Call, /) -> tuple[Array, ...]:
+        """Checks the call, and returns its results."""
+
+    def unit_rows(self, like: Array, rows: int, pairs: int, width: int, dtype: Any, /) -> Array:
+        """`(rows, width)`, with 1 in the first `pairs` columns and 0 in the rest, on the device of `like`."""
+
+    def compact(self, x: Array, /) -> Array:
+        """`x`, contiguous."""
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Backend:
+        if name not in ("numpy", "torch", "jax", "mlx"):
+            raise AttributeError(name)
+        return import_module(f"{__name__}.{name}")
+
+
+def of(xs: Sequence[object]) -> Backend:
     """The back end of the first array. Arrays are known by their attributes, so that no framework is imported."""
     if not xs:
         raise TypeError("there is no array to rotate: pass one or more as positional arguments")
@@ -69,7 +86,3 @@ def cos_sin(plan: Plan, name: str, places: Array, dtype: Any) -> tuple[Array, Ar
     (out,) = backend.run(Call((rows,), plan, "sd", 0, Sources(**{name: places.reshape((tokens, *last))})))
     cos, sin = (backend.compact(out[:, first : first + pairs]).reshape((*shape, pairs)) for first in (0, pairs))
     return cos, sin
-
-
-# Looking a back end up as an attribute costs nothing once it is imported, and `torch.compile` can trace it.
-_package = import_module(__name__)

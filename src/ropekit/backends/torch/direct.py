@@ -53,16 +53,20 @@ def launch(
         slot = kernel_slot(*key, tensors[0].is_cpu or tensors[0].device) if _DESCRIBER else _slot(form, tensors)
     except (RuntimeError, TypeError):  # a tensor without strided memory, or an unhashable layout
         return None
-    if not (slot and -POSITION_LIMIT < offset < POSITION_LIMIT):
+    if not (slot and abs(offset) < POSITION_LIMIT):
         return None
-    if targets and not is_inference_mode_enabled():
-        for t in targets:
-            if t.is_inference():
-                return None
-    new = tuple(map(empty_like, models)) if models else ()
-    if not slot[0].run(words if _DESCRIBER else _full_records(offset, tensors + new), tensors + new, checked):
+    new: tuple[Tensor, ...] = ()
+    inference_tensors = 0  # which have no version
+    for t in targets:
+        inference_tensors += t.is_inference()
+    if inference_tensors and not is_inference_mode_enabled():
         return None
-    if targets:
+    if models:
+        new = tuple(map(empty_like, models))
+        tensors += new
+    if not slot[0].run(words if _DESCRIBER else _full_records(offset, tensors), tensors, checked):
+        return None
+    if inference_tensors < len(targets):
         increment_version(targets)  # or gradients of other operations that saved them would be wrong
     return new
 

@@ -7,8 +7,10 @@ import torch
 
 from ...core.call import Call, converted, results_of
 from ...core.layout import Array
-from ..numpy import compact, unit_rows  # noqa: F401 (part of every back end)
+from ..numpy import compact, unit_rows
 from . import run as run_on_tensors
+
+__all__ = ["compact", "run", "unit_rows"]
 
 
 def run(call: Call) -> tuple[Array, ...]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ...core.call import NO_SOURCES, Call, Sources, flatten, named_arrays, written
+from ...core.call import NO_SOURCES, Call, Form, Sources, flatten, named_arrays, written
 from ...core.checks import writer_of
 from ...core.plan import Plan
 from .. import formula
@@ -30,9 +30,12 @@ def run_plain(
 ) -> tuple[Tensor, ...]:
     """`run` for the commonest call. Making a `Call` and flattening it would take a third of one token's time."""
     if not is_watched():
-        form, tensors = (plan.text, layout, inplace, True), xs  # as `flatten` gives them
-        if positions is not None:
-            form, tensors = (*form, 0, getattr(positions, "ndim", None)), (*xs, positions)  # type: ignore[assignment]
+        if positions is None:
+            form: Form = plan.text, layout, inplace, True  # as `flatten` gives it
+            tensors = xs
+        else:
+            form = plan.text, layout, inplace, True, 0, getattr(positions, "ndim", None)
+            tensors = xs + (positions,)  # noqa: RUF005 - quicker than unpacking
         new = direct.launch(form, tensors, offset, () if inplace else xs, xs if inplace else ())
         if new is not None:
             return new or xs

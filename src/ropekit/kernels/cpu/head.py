@@ -151,8 +151,8 @@ def _load(e: Emitter, piece: Piece, head: Value, dtype: str, *, invariant: bool 
     if dtype == "bfloat16" and piece.adjacent:
         return split_bfloat16(e, e.read(address, I32, width, invariant))
     if dtype == "bfloat16" and piece.evens_first:
-        runs = (e.read(at, I32, width // 2, invariant) for at in _runs(e, piece, address, dtype))
-        return [e.pick(*split_bfloat16(e, run), range(width)) for run in runs]
+        runs = (split_bfloat16(e, e.read(at, I32, width // 2, invariant)) for at in _runs(e, piece, address, dtype))
+        return [e.pick(even, odd, range(width)) for even, odd in runs]
     if not piece.adjacent:
         runs = (e.read(at, kind, width, invariant) for at in _runs(e, piece, address, dtype))
         return [_in_order(e, piece, widen(e, run, dtype)) for run in runs]
