@@ -1,17 +1,18 @@
 """NumPy arrays, on the CPU kernel."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.call import Call, Form, as_numbers, converted, flatten, results_of, to_allocate, written
 from ..core.checks import Region, check_position, writer_of
-from ..core.layout import Array
 from ..core.plan import POSITION_LIMIT
 from ..kernels import Kernel
 from ..kernels.spec import describe
 from . import eager
 
+Array: TypeAlias = NDArray[Any]
 _ENDLESS = 2**63 - 1  # the size of a storage, since NumPy's cannot shrink under a view
 
 

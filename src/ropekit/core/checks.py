@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..kv_cache import check_pools, check_scale
 from ..norm import RMSNorm
 from .call import PLACES, Call, Store, converted, named_arrays, present, written
-from .layout import FLOAT8_MAX, FLOATS, INTEGERS, Array, bsh, check_layout, dtype_name, source_layout
+from .layout import FLOAT8_MAX, FLOATS, INTEGERS, Array, Shaped, bsh, check_layout, dtype_name, source_layout
 from .plan import POSITION_LIMIT, Angles
 
 _SUMMAND_LIMIT = 2**40  # the formula keeps 65,536ths of positions and offsets in 32 bits
@@ -56,7 +56,7 @@ def check_values(call: Call, is_on_host: Callable[[Array], bool]) -> None:
             check_scale(name, float(scale))
 
 
-def _numbers(array: Array, name: str) -> NDArray[np.float64]:
+def _numbers(array: Shaped, name: str) -> NDArray[np.float64]:
     """As `(b, s, coordinates)`."""
     axes = "b" * array.ndim if name == "offset" else source_layout(name, array.ndim)
     sizes = bsh(axes, array.shape, 1)
@@ -118,17 +118,17 @@ def _broadcasts(size: int, full: int) -> bool:
     return size == full or size == 1
 
 
-def _check_integers(name: str, array: Array) -> None:
+def _check_integers(name: str, array: Shaped) -> None:
     if dtype_name(array) not in INTEGERS:
         raise TypeError(f"{name} must hold integers, got {dtype_name(array)}")
 
 
-def _check_floats(name: str, array: Array) -> None:
+def _check_floats(name: str, array: Shaped) -> None:
     if dtype_name(array) not in FLOATS:
         raise TypeError(f"{name} must be float64, float32, float16 or bfloat16, got {dtype_name(array)}")
 
 
-def _check_inputs(call: Call, rotated: tuple[Array, ...]) -> None:
+def _check_inputs(call: Call, rotated: tuple[Shaped, ...]) -> None:
     first, layout, angles = call.xs[0], call.layout, call.plan.angles
     for i, x in enumerate(call.xs):
         _check_floats("arrays", x)
@@ -174,7 +174,7 @@ def _check_positions(call: Call, angles: Angles) -> None:
             raise ValueError(f"offset must be 0-d or hold one value for each {row} ({rows}), got {tuple(offset.shape)}")
 
 
-def _check_places(call: Call, angles: Angles, name: str, places: Array) -> None:
+def _check_places(call: Call, angles: Angles, name: str, places: Shaped) -> None:
     if dtype_name(places) not in (*INTEGERS, "float32", "float64"):
         raise TypeError(
             f"{name} must be integers, float32 or float64, got {dtype_name(places)}, which cannot hold them"

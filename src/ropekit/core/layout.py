@@ -5,10 +5,25 @@ A layout has a letter for each axis of an array: `b` batch, `s` sequence, `h` he
 
 from collections.abc import Sequence
 from itertools import permutations
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Array: TypeAlias = Any
+"""An array of any framework. Code that knows the framework names its type, and code that only looks takes `Shaped`."""
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+    @property
+    def dtype(self) -> object: ...
+
+    def tolist(self) -> Any: ...
+
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
@@ -68,10 +83,10 @@ def _index(x: Array, index: list[Any]) -> Array:
     return x if all(isinstance(part, slice) for part in index) else x[tuple(index)]
 
 
-def dtype_name(x: Array) -> str:
+def dtype_name(x: Shaped) -> str:
     dtype = x.dtype
     return str(dtype.name) if hasattr(dtype, "name") else str(dtype).split(".")[-1]
 
 
-def compute_dtype(x: Array) -> str:
+def compute_dtype(x: Shaped) -> str:
     return "float64" if dtype_name(x) == "float64" else "float32"

@@ -87,8 +87,9 @@ def _full_records(offset: int, tensors: tuple[Tensor, ...]) -> list[int]:
 
 def _run_with_checks(call: Call) -> tuple[Tensor, ...]:
     check_kinds(call)
-    memory, tensors = _Memory(call.xs[0].device), [t for _, t in named_arrays(call)]
-    if call.xs[0].is_meta:
+    tensors: list[Tensor] = [t for _, t in named_arrays(call)]
+    memory = _Memory(tensors[0].device)
+    if tensors[0].is_meta:
         check_call(call)
         return call.outs or tuple([x if call.inplace else empty_like(x) for x in results_of(call)])
     if not all(has_memory(t) for t in tensors):

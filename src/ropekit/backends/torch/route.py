@@ -45,6 +45,7 @@ def run_plain(
 def run(call: Call) -> tuple[Tensor, ...]:
     if is_watched():
         return _run_recorded(as_tensors(call))
+    tensors: tuple[Tensor, ...]
     tensors, form = flatten(call)
     needs_grad = False
     for t in tensors:
@@ -61,7 +62,7 @@ def run(call: Call) -> tuple[Tensor, ...]:
 
 def _run_recorded(call: Call) -> tuple[Tensor, ...]:
     """By operations that PyTorch's dispatcher sees."""
-    tensors = [t for _, t in named_arrays(call)]
+    tensors: list[Tensor] = [t for _, t in named_arrays(call)]
     if written(call) and is_grad_enabled() and any([t.requires_grad for t in tensors]):
         raise ValueError(
             f"{writer_of(call)[0]} cannot be used on tensors that need gradients: for inference, call under "
