@@ -1,7 +1,8 @@
 """Generates far past the cache's size, in constant memory, with attention sinks (Xiao et al. 2023).
 
 The cache keeps the first few tokens, the "sinks", and the latest ones. When it is full, `hf.cut_cache` removes the
-oldest tokens after the sinks, and rotates the later keys back so that the model sees no gap.
+oldest tokens after the sinks, and rotates the later keys back so that the model sees no gap. The model forgets
+what is removed, so this gives endless output, not a longer context.
 """
 
 import argparse
@@ -56,7 +57,9 @@ def main(arguments=None):
     if options.cache_size < 2 * SINKS:
         parser.error(f"--cache-size must be at least {2 * SINKS}, got {options.cache_size}")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    stream = Stream(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16), options.cache_size)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    hf.patch(model)
+    stream = Stream(model, options.cache_size)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
     print(PROMPT, end="")
     for token in generate(stream, prompt, options.tokens, tokenizer.all_special_ids):

@@ -36,6 +36,7 @@ def read(model, ids):
 def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    hf.patch(model)  # its caches now record their positions and padding
 
     def encode(text):
         return tokenizer(text, return_tensors="pt").input_ids

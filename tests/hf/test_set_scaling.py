@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 
 from ropekit import Rope, hf
 from ropekit.scaling import (
@@ -162,6 +162,9 @@ def test_an_adapter_cannot_lose_its_scaling_and_the_advice_keeps_it(tmp_path):
         unsaved(tokens())
     with pytest.raises(hf.PatchError, match=steps):
         unsaved.save_pretrained(tmp_path / "lost")
+    prompted = get_peft_model(copy.deepcopy(base), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(hf.PatchError, match=steps):
+        prompted.save_pretrained(tmp_path / "lost")
 
     model = adapted(reloaded(base, tmp_path / "scaled"))
     model.save_pretrained(tmp_path / "adapter")

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -333,10 +334,13 @@ def _adapters(decoder: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if hasattr(type(module), "adapter_layer_names")]
 
 
-def _refuse_saving_adapters(decoder: nn.Module, *_: Any) -> None:
+def _refuse_saving_adapters(decoder: nn.Module, prefix: str = "", *_: Any) -> None:
     """Refuses trainable adapters that were added after `set_scaling`: they would name the unscaled checkpoint."""
     loaded, written = getattr(decoder, _HISTORY)
-    if loaded != written and any(x.requires_grad for layer in _adapters(decoder) for x in layer.parameters()):
+    adapters = _adapters(decoder)
+    if not adapters and prefix.startswith("base_model.") and "peft" in sys.modules:  # prompt tuning adds no layers
+        adapters = [each for each in record.instances(sys.modules["peft"].PeftModel) if decoder in each.modules()]
+    if loaded != written and any(x.requires_grad for adapter in adapters for x in adapter.parameters()):
         raise PatchError(_PEFT_STEPS)
 
 
