@@ -23,7 +23,8 @@ from tests.hf.small import (
     small_vision_model,
     tokens,
 )
-from tests.hf.test_families import CAUSAL, by_family
+from tests.hf.test_cache_families import by_family
+from tests.hf.test_families import CAUSAL
 from tests.sweeps import sampled
 
 DISTANCES = Distances(8, window=3, farthest=5)
@@ -284,6 +285,22 @@ def test_it_follows_a_later_scaling_and_attention_implementation():
 def test_a_long_call_that_would_be_wrong_is_refused(model, options, message):
     with pytest.raises(hf.PatchError, match=message):
         model(IDS, **options(model.config))
+
+
+def test_a_gap_in_or_after_the_cached_positions_is_refused(model):
+    with pytest.raises(hf.PatchError, match="count up by one"):
+        run(model, IDS[:, 6:], 100, **{CACHE: read(model, IDS[:, :6])})
+    with pytest.raises(hf.PatchError, match="count up by one"):
+        run(model, IDS[:, 6:], 106, **{CACHE: read(model, IDS[:, 3:6], 103, read(model, IDS[:, :3]))})
+
+
+def test_an_image_with_coordinates_is_refused_once_the_reply_passes_the_trained_length():
+    model, ids = extended(small_vision_model()), torch.tensor([[0, 2, 2, 2, 2, 5, 6]])
+    image = {"pixel_values": torch.ones(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    image["mm_token_type_ids"] = (ids == 2).int()
+    assert generated(model, ids, steps=2, **image)[0].shape == (1, 9)
+    with pytest.raises(hf.PatchError, match="images"):
+        generated(model, ids, steps=3, **image)
 
 
 def test_a_refused_call_leaves_the_cache_as_it_was(model, expected):

@@ -25,6 +25,7 @@ from ..distances import Distances
 from ..patching.report import PatchError, Report
 from ..rope import Rope
 from ..scaling import Frequencies
+from . import record
 from .find import TextModel
 from .patching import patch, unpatch
 
@@ -119,33 +120,40 @@ class _Extension:
         if cache is not None and cache.is_compileable:
             if any(getattr(layer, "max_cache_len", 0) > length for layer in cache.layers):
                 raise _refusal("a static cache. Use the default, dynamic one")
-        elif tokens is not None and tokens.shape[1] + (0 if cache is None else cache.get_seq_length()) > length:
-            self._before_long_call(decoder, given)
+        elif tokens is not None and (past := 0 if cache is None else cache.get_seq_length()) + tokens.shape[1] > length:
+            self._before_long_call(decoder, given, cache, past, tokens.shape[1])
 
     @torch.compiler.disable
-    def _before_long_call(self, decoder: Any, given: dict[str, Any]) -> None:
+    def _before_long_call(self, decoder: Any, given: dict[str, Any], cache: Any, past: int, count: int) -> None:
         """Refuses what it can here, before any layer has written to the cache."""
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         if given.get("output_attentions", decoder.config.output_attentions):
             raise _refusal("output_attentions=True")
         if isinstance(mask, Tensor) and mask.ndim != 2 and not _is_padding(mask):
             raise _refusal("a 4-D attention_mask")
+        if _has_gaps(torch.arange(past, past + count) if positions is None else positions, mask, cache, past):
+            raise _refusal("positions that do not count up by one, as of packed sequences or images")
         if _rope_state(decoder, self.rotary) != self.state:  # as after `set_scaling`
             self._assign(decoder, _find_ropes(TextModel(decoder)))
-        if positions is None:
-            return
-        is_gap = positions.diff() != 1
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            is_token = mask[:, -positions.shape[-1] :].to(positions.device, torch.bool)
-            is_gap = is_gap & is_token[:, 1:] & is_token[:, :-1]
-        if is_gap.any():
-            raise _refusal("position_ids that do not count up by one, as of packed sequences or images")
 
     def _assign(self, decoder: Any, ropes: dict[nn.Module, Rope]) -> None:
         for module, rope in ropes.items():
             setattr(module, _ATTENDS, (rope, self.distances))
         self.rotary = tuple(TextModel(decoder).rotary)
         self.state = _rope_state(decoder, self.rotary)
+
+
+def _has_gaps(positions: Tensor, mask: Any, cache: Any, past: int) -> bool:
+    """Among the cache's `past` tokens and the call's. Padding may have any position."""
+    if past and (noted := record.read(cache)) and not noted.assumed:
+        earlier = noted.positions_of(past)
+        positions = positions[-len(earlier) :] if positions.ndim == 3 else positions
+        positions = torch.cat((earlier, positions.to(earlier.device).expand(*earlier.shape[:2], -1)), -1)
+    is_gap = positions.diff() != 1
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        is_token = mask[:, -positions.shape[-1] :].to(positions.device, torch.bool)
+        is_gap = is_gap & is_token[:, 1:] & is_token[:, :-1]
+    return bool(is_gap.any())
 
 
 def _rope_state(decoder: Any, rotary: tuple[str, ...]) -> tuple[Any, ...]:
