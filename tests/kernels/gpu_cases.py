@@ -37,13 +37,14 @@ def use_tiles(monkeypatch, kind):
 
 
 def call_with(device, slots=(0, 1, 2), key_scale=1.0, **sources):
-    """Writes three tokens to a float8 cache of 12 slots. Lists become tensors on the device."""
+    """Writes three tokens to a float8 cache of 12 slots, and returns that. Lists become tensors on the device."""
     x, pools = torch.ones(3, 1, 8, device=device), torch.zeros(2, 3, 4, 1, 8, device=device).to(torch.float8_e4m3fn)
     scale = torch.ones((), device=device)
     cache = KVCache(*pools, layout="pshd", key_scale=scale)
     scale.fill_(key_scale)
     arrays = {name: torch.tensor(values, device=device) for name, values in (sources | {"slots": slots}).items()}
     Rope(8, axes=Sections((2, 2))).rotate_and_cache(x, x, x, layout="shd", cache=cache, **arrays)
+    return pools
 
 
 BAD_VALUES = [

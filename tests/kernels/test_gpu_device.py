@@ -58,8 +58,11 @@ def test_gradients_reach_inputs_and_weights(case, tiles, monkeypatch):
         check_gradients(case, "cuda")
 
 
-@pytest.mark.parametrize(("words", "call"), dict(BAD_VALUES).items())
-def test_a_bad_value_fails_an_assertion(words, call):
+@pytest.mark.parametrize(
+    ("words", "call", "formula"),
+    [(*bad, formula) for bad in dict(BAD_VALUES).items() for formula in (0, 1) if not (formula and "offset" in bad[1])],
+)
+def test_a_bad_value_fails_an_assertion(words, call, formula):
     """In a process of its own, which the assertion leaves without a usable device."""
     with pytest.raises(AssertionError, match=f"ropekit: .*{words}"):
         script(f"""
@@ -69,7 +72,7 @@ def test_a_bad_value_fails_an_assertion(words, call):
             os.dup2(2, 1)  # the device may print to either
             call_with("cuda", **{call})
             torch.cuda.synchronize()
-        """)
+        """, NUMBA_DISABLE_JIT=formula)  # fmt: skip
 
 
 @pytest.mark.parametrize("call", LAST_GOOD_VALUES)
@@ -117,12 +120,20 @@ def test_gradients_are_right():
     assert torch.autograd.gradcheck(lambda q, cos, sin: rotate(q, cos=cos, sin=sin, layout="sd"), (q, cos, sin))
 
 
-def test_a_call_never_waits_for_the_device():
+@pytest.mark.parametrize("formula", [False, True])
+def test_a_call_never_waits_for_the_device(formula, monkeypatch):
+    if formula:
+        use_kernel(monkeypatch, None)
     x, cu_seqlens = torch.randn(9, 2, 64, device="cuda"), torch.tensor([0, 4, 9], device="cuda")
-    first = Rope(64)(x, layout="shd", cu_seqlens=cu_seqlens, offset=cu_seqlens[1:])
-    torch.cuda.set_sync_debug_mode("error")
+
+    def calls():
+        rotated = Rope(64)(x, layout="shd", cu_seqlens=cu_seqlens, offset=cu_seqlens[1:])
+        return Rope(64).shift(Rope(64).shift(rotated, 3, layout="shd"), 0.5, layout="shd")
+
+    first = calls()
+    torch.cuda.set_sync_debug_mode("error")  # a copy from the host waits too
     try:
-        second = Rope(64)(x, layout="shd", cu_seqlens=cu_seqlens, offset=cu_seqlens[1:])
+        second = calls()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second)

@@ -58,6 +58,9 @@ class Memory(formula.Arrays):
     def is_on_host(self, array: Array) -> bool:
         raise NotImplementedError
 
+    def assert_values(self, call: Call) -> None:
+        """Has the device check the values that `check_values` cannot read."""
+
     def is_plain(self, array: Array) -> bool:
         """Whether its memory is on the call's device and holds its values in the usual way."""
         raise NotImplementedError
@@ -78,10 +81,9 @@ def run_with_checks(memory: Memory, call: Call) -> tuple[Array, ...]:
     check_overlap(call, memory.region)
     check_values(call, memory.is_on_host)
     kernel_class = memory.kernel_class(call)
-    if kernel_class is None:
-        results = formula.run(memory, call)
-    elif has_norm_and_tables_by_head(call) or not all(_is_packed(memory, array) for array in written(call)):
-        results = formula.run(memory, call, memory.run)
+    if not kernel_class or has_norm_and_tables_by_head(call) or not all(_is_packed(memory, a) for a in written(call)):
+        memory.assert_values(call)
+        results = formula.run(memory, call, memory.run if kernel_class else None)
     else:
         readable = converted(call, partial(_readable, memory))
         memory.prepare(readable, kernel_class)

@@ -69,7 +69,7 @@ def _expand(xs: list[Tensor], plan: str, layout: str, offset: Any, *rest: Any) -
 def _is_worth_inlining(call: Call) -> bool:
     if not internals.is_watched():  # this compiler's back end runs each operation by itself
         return False
-    if call.sources.cu_seqlens is not None and call.sources.cu_seqlens.is_cpu:  # only the kernel checks its values
+    if call.sources.cu_seqlens is not None:  # only the kernel checks its values
         return False
     size = sum(x.numel() * x.element_size() for x in call.xs)
     # A size that is symbolic may be small, and comparing it would cost a compilation.

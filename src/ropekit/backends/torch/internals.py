@@ -72,6 +72,11 @@ def is_exporting() -> bool:
     return _TELLS_EXPORT and torch.compiler.is_exporting()
 
 
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Fails a device-side assertion unless every element is true. It does not wait for the device."""
+    torch._assert_async(holds.all(), f"ropekit: {message}")
+
+
 def are_traced_by_dynamo(tensors: Sequence[Tensor]) -> bool:
     """Inside an operator: whether the compiler's front end calls it, and not its back end or the compiled code."""
     return all(type(t) is FakeTensor for t in tensors)

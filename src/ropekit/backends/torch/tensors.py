@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ...core.call import Call, as_numbers, converted, named_arrays
 from ...core.checks import Region, check_call, check_cu_seqlens, check_position, check_values
+from ...core.layout import bsh
 from ...core.plan import Plan, constants
 from .. import formula
 from . import internals
@@ -23,12 +24,12 @@ _captured: dict[int, Tensor] = {}
 
 
 def as_tensors(call: Call) -> Call:
-    first = call.xs[0]
-    # A number is filled in on a GPU, since a copy from the host would wait for it. Other devices may lack float64.
-    return converted(call, lambda name, array: _as_tensor(name, array, first.device if first.is_cuda else "cpu"))
+    device = call.xs[0].device
+    return converted(call, lambda name, array: _as_tensor(name, array, device))
 
 
-def _as_tensor(name: str, array: Any, device: torch.device | str) -> Tensor:
+def _as_tensor(name: str, array: Any, device: torch.device) -> Tensor:
+    """A number is filled in on the device, since a copy from the host would wait for it."""
     if isinstance(array, Tensor):
         return array
     if name in _FEATURES:
@@ -37,8 +38,8 @@ def _as_tensor(name: str, array: Any, device: torch.device | str) -> Tensor:
         array = array.item()
     if isinstance(array, (int, float, torch.SymInt)) and not isinstance(array, bool):
         check_number(name, array)
-        if isinstance(array, float):  # as a product, which a compiler can keep symbolic
-            return torch.ones((), dtype=torch.float64, device=device) * array
+        if isinstance(array, float):  # as a product, which a compiler can keep symbolic; MPS has no float64
+            return torch.ones((), dtype=torch.float64, device=device if is_gpu(device) else "cpu") * array
         return torch.full((), array, dtype=torch.int64, device=device)  # type: ignore[arg-type]
     if not is_dynamo_compiling():
         array = as_numbers(name, array)
@@ -47,6 +48,11 @@ def _as_tensor(name: str, array: Any, device: torch.device | str) -> Tensor:
     elif isinstance(array, (list, tuple, range)) and not array:
         return torch.zeros(0, dtype=torch.int64, device="cpu")
     return torch.from_numpy(np.array(array))
+
+
+def is_gpu(device: torch.device) -> bool:
+    """CUDA or ROCm, which have float64 and device-side assertions."""
+    return device.type == "cuda"
 
 
 def check_number(name: str, value: Any) -> None:
@@ -133,6 +139,28 @@ class TorchArrays(formula.Arrays):
     def assign(self, target: Tensor, value: Tensor) -> Tensor:
         return target.copy_(value)
 
+    def assert_values(self, call: Call) -> None:
+        """What the Triton kernel asserts, where the formula serves in its place. Far positions give NaN there."""
+        if call.sources.cu_seqlens is not None:
+            _assert_cu_seqlens(call.sources.cu_seqlens, call.xs[0].shape[call.layout.index("s")])
+        if (store := call.store) is None:
+            return
+        if is_gpu(store.slots.device):
+            pages, page_size, _ = bsh(store.layout, store.keys.shape, 1)
+            is_inside = store.slots.to(torch.int64) < pages * page_size
+            internals.assert_on_device(is_inside, "slots must be below the cache's size, or negative")
+        for scale in (store.key_scale, store.value_scale):
+            if isinstance(scale, Tensor) and is_gpu(scale.device):
+                is_usable = (scale > 0) & scale.isfinite()
+                internals.assert_on_device(is_usable, "a float8 scale must be positive and finite")
+
+
+def _assert_cu_seqlens(cu_seqlens: Tensor, length: int) -> None:
+    if is_gpu(cu_seqlens.device):
+        entries = cu_seqlens.to(torch.int64)
+        is_right = torch.cat([entries[:1] == 0, entries[:-1] <= entries[1:], entries[-1:] <= length])
+        internals.assert_on_device(is_right, "cu_seqlens must start at 0, never fall, and end within the tokens")
+
 
 def _constants_of(device: torch.device, plan: str, dtype: str) -> Tensor:
     return torch.tensor(constants(plan).astype(dtype), device=device)
@@ -160,12 +188,12 @@ def _kept(make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
 
 def run_formula(call: Call) -> tuple[Tensor, ...]:
     check_number("offset", call.offset)
-    cu_seqlens = call.sources.cu_seqlens
+    arrays, cu_seqlens = TorchArrays(call.xs[0].device), call.sources.cu_seqlens
     if is_eager(*[t for _, t in named_arrays(call)]):
         check_values(call, lambda t: t.is_cpu)
-    elif cu_seqlens is not None and cu_seqlens.is_cpu and not internals.is_recorded():
+        arrays.assert_values(call)
+    elif cu_seqlens is not None and not internals.is_recorded():
         _CheckCuSeqlens.apply(cu_seqlens, call.xs[0].shape[call.layout.index("s")])
-    arrays = TorchArrays(call.xs[0].device)
     return formula.run(arrays, call)
 
 
@@ -174,7 +202,9 @@ class _CheckCuSeqlens(torch.autograd.Function):
 
     @staticmethod
     def forward(cu_seqlens: Tensor, length: int) -> None:
-        check_cu_seqlens(cu_seqlens.tolist(), length)
+        _assert_cu_seqlens(cu_seqlens, length)
+        if cu_seqlens.is_cpu:
+            check_cu_seqlens(cu_seqlens.tolist(), length)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: None) -> None:

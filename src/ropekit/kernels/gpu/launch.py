@@ -6,7 +6,8 @@ the first launch of each specialisation, and later ones go straight to the compi
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import gcd
 from operator import itemgetter
@@ -41,6 +42,11 @@ _FLOAT8 = {"float8_e4m3fn": E4M3.value, "float8_e5m2": E5M2.value}
 OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
 """`debug` keeps the kernel's assertions. By itself it would also add one to every 32-bit sum and product."""
 _RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+_FEATURE_STRIDES = [name for name in fused_kernel.arg_names if re.fullmatch(r"[qkv]_\w+_stride", name)]
+_TABLE_STRIDES = [f"{table}_{axis}_stride" for table in ("cos", "sin") for axis in ("row", "token", "head")]
+
+_Words = tuple[int, ...]
+_Launcher = Callable[[_Words, tuple[Any, ...]], None]
 
 
 def phase_table(plan: Plan) -> NDArray[np.int64]:
@@ -80,64 +86,71 @@ class Kernel:
 class _Launch:
     """Reads one launch's arguments from each call's job, and keeps the kernels that Triton compiled for them."""
 
-    _COMPUTED = ("phases_ptr", "tokens", "blocks_per_program", "TOKENS", "HEADS", "ALIGN", "TABLE_ALIGN")
-
     def __init__(self, arguments: "_Arguments", is_rocm: bool) -> None:
         self._arguments, names = arguments, arguments.kernel.arg_names
         self._options = OPTIONS | {"num_warps": THREADS_PER_PROGRAM // (64 if is_rocm else 32)}
         # Only for the releases whose launchers were read. On ROCm, Triton also specialises on each storage's size.
         self._may_keep = (3, 2) <= _RELEASE <= (3, 9) and not is_rocm
-        self._kept: dict[tuple[object, ...], Any] = {}
-        # Before 3.3 a compiled kernel does not take the constants, which are the last arguments.
-        self._taken = slice(sum(not name.isupper() for name in names) if _RELEASE < (3, 3) else None)
+        self._kept: dict[tuple[object, ...], _Launcher] = {}
 
-        # A call lines up the words that it reads, the fixed values and the computed ones, and picks from that row.
-        indices = sorted(set(arguments.words.values()))
-        self._read = struct.Struct("".join(f"{8 * (b - a - 1)}xq" for a, b in pairwise([-1, *indices]))).unpack_from
-        fixed = {name: None if name.endswith("_ptr") else 0 for name in (*names, "v_heads")} | arguments.fixed
-        self._fixed = tuple(fixed.values())
-        column = {name: len(indices) + i for i, name in enumerate((*fixed, *self._COMPUTED))}
-        column |= {name: indices.index(index) for name, index in arguments.words.items()}
-
-        def picker(names: Sequence[str]) -> Any:
-            return itemgetter(*[column[name] for name in names])
-
-        self._in_order = picker(names)
-        self._sizes = picker(["batch", "length", "q_heads", "k_heads", "v_heads"])
-        self._strides = picker([name for name in names if re.fullmatch(r"[qkv]_\w+_stride", name)])
-        self._addresses = picker([name for name in arguments.arrays if name not in ANY_ALIGNMENT])
-        self._table_strides = None
-        if "cos_ptr" in arguments.arrays:
-            axes = ("pair", "row", "token", "head")
-            self._table_strides = picker([f"{table}_{axis}_stride" for axis in axes for table in ("cos", "sin")])
+        # Addresses and the offset change with each call. All else follows from sizes and strides, which seldom do.
+        changing = {name: i for name, i in arguments.words.items() if name in arguments.arrays or name == "offset"}
+        self._read_changing, place = _reader(changing)
+        self._read_shapes, self._place_in_shapes = _reader({n: i for n, i in arguments.words.items() if n not in place})
+        self._addresses = itemgetter(*[place[name] for name in arguments.arrays if name not in ANY_ALIGNMENT])
+        self._in_order = itemgetter(*[place.get(name, max(place.values()) + 1 + i) for i, name in enumerate(names)])
+        self._for_shapes = lru_cache(maxsize=256)(self._lay_out)
 
     def run(self, job: bytearray, arrays: Sequence[Array], phases: Array) -> None:
-        arguments, row = self._arguments, self._read(job) + self._fixed
-        batch, length, q_heads, k_heads, v_heads = self._sizes(row)
-        tokens = batch * length
-        tile = tile_tokens, tile_heads = arguments.small_tile if tokens <= FEW_TOKENS else arguments.full_tile
-        tiles = -(-tokens // tile_tokens)
-        blocks = -(-q_heads // tile_heads + -k_heads // tile_heads + -v_heads // tile_heads)
-        if not (tiles and blocks):
+        grid, constants, steady = self._for_shapes(self._read_shapes(job), phases.data_ptr())
+        if not grid:
             return
-        blocks_per_program = -(-blocks // (arguments.runs or -(-_PROGRAMS // tiles)))
-        grid = tiles, -(-blocks // blocks_per_program), 1
-
-        align, table_align = gcd(16, *self._strides(row)), 0
-        if self._table_strides:
-            strides = self._table_strides(row)
-            table_align = gcd(16, *strides[2:]) if strides[:2] == arguments.table_item_sizes else 0
-        values = self._in_order((*row, phases.data_ptr(), tokens, blocks_per_program, *tile, align, table_align))
-
+        changing = self._read_changing(job)
+        values, addresses = self._in_order(changing + steady), self._addresses(changing)
         # All that differs between calls and that Triton specialises on: the constants, and which pointers are aligned.
-        addresses = self._addresses(row)
-        key = tile, align, table_align, gcd(16, *addresses) == 16 or tuple([a % 16 == 0 for a in addresses])
-        if (compiled := self._kept.get(key)) is not None:
-            compiled[grid](*values[self._taken])  # on the current stream
-            return
-        compiled = arguments.kernel[grid](*arguments.with_arrays(values, arrays, phases), **self._options)
+        key = constants, gcd(16, *addresses) == 16 or tuple([address % 16 == 0 for address in addresses])
+        if launcher := self._kept.get(key):
+            return launcher(grid, values)
+        compiled = self._arguments.kernel[grid](*self._arguments.with_arrays(values, arrays, phases), **self._options)
         if self._may_keep and isinstance(compiled, CompiledKernel):  # the interpreter has none
-            self._kept[key] = compiled
+            self._kept[key] = _launcher_of(compiled, self._arguments.kernel.arg_names)
+
+    def _lay_out(self, shapes: _Words, phases_address: int) -> tuple[_Words, _Words, tuple[Any, ...]]:
+        """The grid, which is empty if there is no work; the constants that depend on shapes; and the arguments."""
+        arguments = self._arguments
+        named = arguments.fixed | {name: shapes[i] for name, i in self._place_in_shapes.items()}
+        tokens = named["batch"] * named["length"]
+        tile_tokens, tile_heads = arguments.small_tile if tokens <= FEW_TOKENS else arguments.full_tile
+        tiles, blocks = -(-tokens // tile_tokens), sum([-(-named.get(f"{x}_heads", 0) // tile_heads) for x in "qkv"])
+        if not (tiles and blocks):
+            return (), (), ()
+        blocks_per_program = -(-blocks // (arguments.runs or -(-_PROGRAMS // tiles)))
+
+        align, table_align = gcd(16, *[named.get(name, 0) for name in _FEATURE_STRIDES]), 0
+        if (named.get("cos_pair_stride"), named.get("sin_pair_stride")) == arguments.table_item_sizes:
+            table_align = gcd(16, *[named[name] for name in _TABLE_STRIDES])
+        constants = {"TOKENS": tile_tokens, "HEADS": tile_heads, "ALIGN": align, "TABLE_ALIGN": table_align}
+        named |= {"phases_ptr": phases_address, "tokens": tokens, "blocks_per_program": blocks_per_program, **constants}
+        values = [named.get(name, None if name.endswith("_ptr") else 0) for name in arguments.kernel.arg_names]
+        return (tiles, -(-blocks // blocks_per_program), 1), tuple(constants.values()), tuple(values)
+
+
+def _reader(words: dict[str, int]) -> tuple[Callable[[bytearray], _Words], dict[str, int]]:
+    """A function that reads those words of a job, and each name's place in its result."""
+    indices = sorted(set(words.values()))
+    read = struct.Struct("".join(f"{8 * (b - a - 1)}xq" for a, b in pairwise([-1, *indices]))).unpack_from
+    return read, {name: indices.index(index) for name, index in words.items()}
+
+
+def _launcher_of(compiled: CompiledKernel, names: Sequence[str]) -> _Launcher:
+    """Launches on the current stream. `compiled[grid]` would take twice as long, to serve the hooks of profilers."""
+    driver = triton.runtime.driver.active
+    run, device, get_stream = compiled.run, driver.get_current_device(), driver.get_current_stream
+    rest = compiled.packed_metadata, None, None, None  # the last three are for the hooks
+    # Before 3.3 a compiled kernel does not take the constants, which are the last arguments.
+    taken = slice(sum(not name.isupper() for name in names) if _RELEASE < (3, 3) else None)
+    # This holds `compiled` itself, since later releases unload its code when it is freed.
+    return lambda grid, values: run(*grid, get_stream(device), compiled.function, *rest, *values[taken])
 
 
 class _Arguments:
