@@ -1,9 +1,13 @@
-/* Llama's RoPE in C, as an inference engine would write it, run on the inputs that `ropekit vectors` writes.
+/* Exact RoPE in C, for any model: a reference to copy. It takes the model's RoPE from `ropekit show --json`.
  *
- *   ropekit vectors config.json -o vectors.safetensors
  *   cc examples/port.c -o port -lm
- *   ./port vectors.safetensors out.bin 10000        # the last argument is rope_theta
- *   ropekit check config.json --before vectors.safetensors --after out.bin --dtype float32
+ *   ropekit show config.json --json > rope.json
+ *   ropekit vectors config.json -o vectors.safetensors
+ *   ./port rope.json vectors.safetensors out.bin
+ *   ropekit check config.json --before vectors.safetensors --after out.bin --dtype float32 --exact
+ *
+ * Where layers differ, a fourth argument chooses among the `kinds` in rope.json, from 0. The frequencies are those of
+ * one length, so for dynamic NTK and LongRoPE give `show` and `check` the same --length.
  */
 #include <math.h>
 #include <stdint.h>
@@ -11,22 +15,46 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Rotates x in place. It is (tokens, heads, head_dim), and its pairs are the two halves of a head (NeoX style). */
-static void rope(float *x, const int32_t *positions, int tokens, int heads, int head_dim, float base) {
-    int pairs = head_dim / 2;
+enum { MAX_PAIRS = 1024 };
+
+struct rope {
+    int head_dim, pairs, axes;               /* a text model has one axis: the position */
+    int first[MAX_PAIRS], second[MAX_PAIRS]; /* the two features of each pair */
+    int axis[MAX_PAIRS];                     /* the coordinate that rotates it */
+    double frequency[MAX_PAIRS], attention_factor;
+};
+
+/* Rotates x (tokens, heads, head_dim) in place, by coordinates (tokens, axes).
+ * Frequency and angle are doubles: in float, the angle is off by about 0.005 at position 100,000. */
+static void rotate(const struct rope *rope, float *x, const double *coordinates, int tokens, int heads) {
     for (int t = 0; t < tokens; t++) {
-        for (int i = 0; i < pairs; i++) {
-            float angle = positions[t] * powf(base, -2.0f * i / head_dim);
-            float c = cosf(angle), s = sinf(angle);
+        for (int i = 0; i < rope->pairs; i++) {
+            double angle = coordinates[t * rope->axes + rope->axis[i]] * rope->frequency[i];
+            float c = rope->attention_factor * cos(angle), s = rope->attention_factor * sin(angle);
             for (int h = 0; h < heads; h++) {
-                float *a = x + (t * heads + h) * head_dim + i, *b = a + pairs;
-                float first = *a * c - *b * s, second = *a * s + *b * c;
-                *a = first;
-                *b = second;
+                float *head = x + ((size_t)t * heads + h) * rope->head_dim;
+                float a = head[rope->first[i]], b = head[rope->second[i]];
+                head[rope->first[i]] = a * c - b * s;
+                head[rope->second[i]] = a * s + b * c;
             }
         }
     }
 }
+
+/* Each pairing pairs the two halves of a block of features. They differ in the size of the blocks. */
+static void pair_features(struct rope *rope, const char *pairing, int rotary_start) {
+    for (int block = 0, size; block < rope->pairs; block += size) {
+        size = strcmp(pairing, "half") == 0 ? rope->pairs : 1; /* "adjacent": every pair is a block */
+        if (strcmp(pairing, "half_per_axis") == 0)
+            while (block + size < rope->pairs && rope->axis[block + size] == rope->axis[block]) size++;
+        for (int i = 0; i < size; i++) {
+            rope->first[block + i] = rotary_start + 2 * block + i;
+            rope->second[block + i] = rotary_start + 2 * block + size + i;
+        }
+    }
+}
+
+/* The rest only reads and writes this example's files. An engine would use its own JSON parser. */
 
 static void require(int condition, const char *message) {
     if (!condition) {
@@ -35,40 +63,76 @@ static void require(int condition, const char *message) {
     }
 }
 
-/* A safetensors file is the length of its header in 8 bytes, the header in JSON, and the tensors' little-endian bytes.
- * This finds what follows `key` in the header's entry for one tensor. */
-static const char *header_value(const char *header, const char *tensor, const char *key) {
-    const char *entry = strstr(header, tensor), *found = entry ? strstr(entry, key) : NULL;
-    require(found != NULL, "the input is not a .safetensors file from ropekit vectors");
+static char *read_file(const char *path, size_t *size) {
+    FILE *file = fopen(path, "rb");
+    require(file && fseek(file, 0, SEEK_END) == 0 && ftell(file) > 8, "an input is missing or empty");
+    char *content = calloc((*size = ftell(file)) + 1, 1);
+    require(content && fseek(file, 0, SEEK_SET) == 0 && fread(content, *size, 1, file) == 1, "an input cannot be read");
+    fclose(file);
+    return content;
+}
+
+/* What follows the next `key` in JSON. */
+static char *after(const char *text, const char *key) {
+    char *found = strstr(text, key);
+    require(found != NULL, "the inputs are not those that ropekit show --json and ropekit vectors write");
     return found + strlen(key);
 }
 
-static void *read_tensor(FILE *file, const char *header, const char *tensor, size_t bytes) {
-    long start = 8 + (long)strlen(header) + atol(header_value(header, tensor, "\"data_offsets\":["));
-    void *values = malloc(bytes);
-    require(values && fseek(file, start, SEEK_SET) == 0 && fread(values, bytes, 1, file) == 1, "the input is cut short");
-    return values;
+/* Reads a JSON list of numbers and returns their count, which is 0 for null. */
+static int read_list(char *text, double *values) {
+    int count = 0;
+    for (char *end; count < MAX_PAIRS; text = end) {
+        values[count] = strtod(text + strspn(text, " ,[\r\n"), &end);
+        if (end == text + strspn(text, " ,[\r\n")) break;
+        count++;
+    }
+    return count;
+}
+
+static void read_rope(struct rope *rope, char *json, int kind) {
+    double axes[MAX_PAIRS];
+    char pairing[16];
+    for (int i = 0; i <= kind; i++) json = after(json, "\"kind\":");
+    rope->head_dim = atoi(after(json, "\"head_dim\":"));
+    rope->pairs = read_list(after(json, "\"frequencies\":"), rope->frequency);
+    rope->attention_factor = atof(after(after(json, "\"frequencies\":"), "\"attention_factor\":"));
+    for (int i = read_list(after(json, "\"pair_axes\":"), axes); i-- > 0;) rope->axis[i] = (int)axes[i];
+    require(sscanf(after(json, "\"pairing\":"), " \"%15[a-z_]", pairing) == 1, "the pairing cannot be read");
+    pair_features(rope, pairing, atoi(after(json, "\"rotary_start\":")));
+}
+
+/* A safetensors file is the length of its header in 8 bytes, the header in JSON, and the tensors' little-endian bytes. */
+static void *tensor(char *file, size_t size, const char *name, size_t bytes) {
+    size_t start = 8 + *(uint64_t *)file + atol(after(after(file + 8, name), "\"data_offsets\":["));
+    require(start <= size && bytes <= size - start, "the vectors are cut short");
+    return file + start;
 }
 
 int main(int argc, char **argv) {
-    require(argc == 4, "usage: port vectors.safetensors out.bin ROPE_THETA");
-    FILE *in = fopen(argv[1], "rb");
-    static char header[1 << 16];
-    uint64_t length;
-    require(in && fread(&length, 8, 1, in) == 1 && length < sizeof header && fread(header, length, 1, in) == 1,
-            "the input cannot be read as a .safetensors file");
+    require(argc == 4 || argc == 5, "usage: port rope.json vectors.safetensors out.bin [KIND]");
+    static struct rope rope;
+    size_t size;
+    read_rope(&rope, read_file(argv[1], &size), argc == 5 ? atoi(argv[4]) : 0);
 
-    int batch, sequence, heads, head_dim;
-    const char *shape = header_value(header, "\"x\":", "\"shape\":[");
-    require(sscanf(shape, "%d,%d,%d,%d", &batch, &sequence, &heads, &head_dim) == 4, "x must have four axes");
-    int tokens = batch * sequence;
-    size_t bytes = sizeof(float) * tokens * heads * head_dim;
-    float *x = read_tensor(in, header, "\"x\":", bytes);
-    int32_t *positions = read_tensor(in, header, "\"positions\":", sizeof(int32_t) * tokens);
+    char *file = read_file(argv[2], &size), *entry = after(file + 8, "\"positions\":");
+    double shape[MAX_PAIRS];
+    rope.axes = read_list(after(entry, "\"shape\":"), shape) == 3 ? (int)shape[2] : 1;
+    int fits = read_list(after(after(file + 8, "\"x\":"), "\"shape\":"), shape) == 4 && shape[3] == rope.head_dim;
+    for (int i = 0; i < rope.pairs; i++) fits &= rope.axis[i] < rope.axes;
+    require(fits && strstr(file + 8, "bshd"), "the vectors must be this model's, in layout bshd");
+    int tokens = (int)(shape[0] * shape[1]), heads = (int)shape[2];
+    size_t bytes = sizeof(float) * tokens * heads * rope.head_dim, count = (size_t)tokens * rope.axes;
+    float *x = tensor(file, size, "\"x\":", bytes);
+    void *given = tensor(file, size, "\"positions\":", 4 * count);
+    double *coordinates = malloc(sizeof(double) * count);
+    require(coordinates != NULL, "out of memory");
+    int are_floats = *after(entry, "\"dtype\":\"") == 'F';
+    for (size_t i = 0; i < count; i++) coordinates[i] = are_floats ? ((float *)given)[i] : (double)((int32_t *)given)[i];
 
-    rope(x, positions, tokens, heads, head_dim, strtof(argv[3], NULL));
+    rotate(&rope, x, coordinates, tokens, heads);
 
-    FILE *out = fopen(argv[2], "wb");
+    FILE *out = fopen(argv[3], "wb");
     require(out && fwrite(x, bytes, 1, out) == 1 && fclose(out) == 0, "the output cannot be written");
     return 0;
 }

@@ -20,6 +20,9 @@ LLAMA3 = {
     "original_max_position_embeddings": 1024,
 }
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+LONGROPE = YARN | {"rope_type": "longrope", "attention_factor": 1.25}
+LONGROPE |= {"short_factor": [1 + i / 8 for i in range(8)], "long_factor": [1.0 + 3 * i for i in range(8)]}
 GEMMA = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 12,

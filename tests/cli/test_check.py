@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from safetensors import safe_open
 
-from ropekit.cli import array_files
+from ropekit.cli import files as array_files
 from tests import oracle
 from tests.cli.running import DYNAMIC, GEMMA, QWEN_VL, folder, refusal, run
 
@@ -41,7 +41,7 @@ def read_vectors(name):
     """With each format's own library."""
     if name.endswith(".json"):
         data = json.loads(Path(name).read_text())
-        return {key: np.array(data[key]) for key in ("x", "positions", "expected")}, data["ropekit"]
+        return {key: np.array(data[key]) for key in ("x", "positions", "calls", "expected")}, data["ropekit"]
     if name.endswith(".npz"):
         arrays = dict(np.load(name))
         return arrays, json.loads(arrays.pop("ropekit").item())
@@ -55,7 +55,11 @@ def test_vectors_are_exact_small_repeatable_and_pass_their_own_check(name):
     assert [(status, len(content) < 60_000) for status, content in contents] == [(0, True)]
     arrays, info = read_vectors(name)
     x, positions = arrays["x"], arrays["positions"]
-    assert (info["layout"], info["dtype"], x.shape, positions.shape) == ("bshd", "float32", (2, 16, 3, 16), (2, 16))
+    assert (info["layout"], info["dtype"], x.shape) == ("bshd", "float32", (*positions.shape, 3, 16))
+    calls = [(positions[:, start:stop], length) for start, stop, length in arrays["calls"]]
+    assert calls[0][0].tolist() == [[*range(8)]] * 2
+    assert all(own.max() + 1 == length for own, length in calls)
+    assert sum(own.shape[1] for own, _ in calls) == positions.shape[1]
     assert {0, 1, 257, 2049, 4095} <= set(positions.ravel().tolist()) <= set(range(4096))
     assert np.array_equal(x, x.astype(ml_dtypes.bfloat16))
     np.testing.assert_allclose(arrays["expected"], oracle.rotated(x, positions[..., None]), atol=1e-7, rtol=0)
@@ -86,7 +90,8 @@ def test_vectors_show_what_each_kind_of_model_adds(tmp_path, changes, options):
 
 
 def test_layers_that_differ_ask_for_the_option(tmp_path):
-    assert "pass --layer <index>" in refusal("vectors", folder(tmp_path, "g", **GEMMA), "-o", "v.npz")
+    line = refusal("vectors", folder(tmp_path, "g", **GEMMA), "-o", "v.npz")
+    assert ("pass layer=<index>" in line, "name=value is --name 'value'" in line) == (True, True)
     assert not Path("v.npz").exists()
 
 
@@ -114,7 +119,7 @@ def test_every_format_gives_the_same_report(dtype):
     tensors["y"] = torch.tensor(oracle.rotated(tensors["x"].double().numpy(), POSITIONS[:, None])).to(
         tensors["x"].dtype
     )
-    safetensors.torch.save_file(tensors, "both.safetensors")
+    safetensors.torch.save_file(tensors | {"cache": torch.zeros(4).to(torch.float8_e4m3fn)}, "both.safetensors")
     for name, tensor in tensors.items():
         bits = tensor.view(torch.int32 if dtype == "float32" else torch.int16).numpy()
         array = bits.view(getattr(ml_dtypes, dtype, dtype))
@@ -122,9 +127,14 @@ def test_every_format_gives_the_same_report(dtype):
         np.save(f"{name}.npy", np.asfortranarray(array))
         np.savez_compressed(f"{name}.npz", array.reshape(40, 32) if dtype == "float32" else bits.reshape(40, 32))
         Path(f"{name}.json").write_text(json.dumps({"name": name, "values": tensor.flatten().tolist()}), "utf-8-sig")
+        np.savetxt(f"{name}.txt", tensor.float().reshape(-1, 16), "%.9g")
+        np.savetxt(
+            f"{name}.csv", tensor.float().reshape(1, -1) if dtype == "float32" else bits.reshape(1, -1), "%.9g", ","
+        )
+        Path(f"{name}.bits.json").write_text(json.dumps((array if dtype == "float32" else bits.view("u2")).tolist()))
     reference = run(*arguments(before="both.safetensors:x", after="both.safetensors:y"))
     assert reference.status == 0
-    for suffix in ("bin", "npy", "npz", "json"):
+    for suffix in ("bin", "npy", "npz", "json", "txt", "csv", "bits.json"):
         assert run(*arguments(before=f"x.{suffix}", after=f"y.{suffix}", dtype=dtype, shape="1,40,2,16")) == reference
 
 
@@ -134,6 +144,39 @@ def test_positions_come_from_any_format():
     POSITIONS.astype("<i4").tofile("p.bin")
     for name in ("p.npy", "p.json", "p.bin"):
         assert run(*arguments(offset=None, positions=name, positions_dtype="int32")) == run(*CHECK)
+
+
+@pytest.mark.parametrize("name", ["p.txt", "p.csv", "p.bin", "p"])
+@pytest.mark.parametrize(
+    ("start", "separator", "end"),
+    [
+        ("", "\n", "\n"),
+        ("\ufeff", "\r\n", ""),
+        ("", "\r", ""),
+        ("", ", ", ", \n"),
+        ("", ";", ""),
+        ("# p; q\n", "\t", ""),
+    ],
+)
+def test_text_is_read_as_text_whatever_its_name(name, start, separator, end):
+    Path(name).write_bytes((start + separator.join(map(str, POSITIONS)) + end).encode())
+    assert run(*arguments(offset=None, positions=name, positions_dtype="int32")) == run(*CHECK)
+
+
+def test_the_output_may_have_another_layout():
+    np.save("t.npy", Y.swapaxes(1, 2))
+    Y.swapaxes(1, 2).tofile("t.bin")
+    assert "give --after-layout" in refusal(*arguments(after="t.npy"))
+    assert "--after-layout" in run(*arguments(after="t.bin", dtype="float32")).out
+    for name, layout in (("t.npy", "bhsd"), ("t.bin", "bhsd"), ("t.bin", "hsd")):
+        assert run(*arguments(after=name, dtype="float32", after_layout=layout)) == run(*CHECK)
+
+
+def test_few_digits_pass_only_with_the_precision_that_is_suggested():
+    np.savetxt("y.txt", Y.ravel(), "%.3f")
+    status, out, _ = run(*arguments(after="y.txt"))
+    assert (status, "--precision float16" in " ".join(out.split())) == (1, True), out
+    assert run(*arguments(after="y.txt", precision="float16")).status == 0
 
 
 class Trap:
@@ -166,6 +209,12 @@ def saved(save, array):
         ("number.json", b"3", {}, "has no array"),
         ("twice.json", b'{"y": [1], "y": [2]}', {}, "y appears twice"),
         ("two.json", b'{"q": [1], "k": [2]}', {}, "has the arrays q, k. Choose one, as in two.json:q"),
+        ("bits.json", str(Y.astype(np.float16).view("u2").tolist()).encode(), {}, "give --dtype"),
+        ("comma.csv", b"0,5;1,5", {}, "could not convert string '0,5'"),
+        ("title.log", b"y\n0.5 1.5\n", {"dtype": "float32"}, "could not convert string 'y'"),
+        ("ragged.txt", b"1 2\n3", {}, "number of columns changed"),
+        ("wide.txt", "0.5 1.5".encode("utf-16"), {}, "'utf-8' codec"),
+        ("empty.txt", b"\n", {}, "it is empty"),
         ("y.bin", Y.tobytes(), {}, "give --dtype"),
         ("y.bin", Y.tobytes(), {"dtype": "float16"}, "holds 2,560 float16 values"),
         ("y.bin", Y.tobytes()[:-1], {"dtype": "float32"}, "no whole number of float32"),
@@ -186,6 +235,8 @@ def test_a_bad_file_gives_one_line_with_its_name_and_the_cause(name, content, op
         ({"layout": "shd"}, "names 3 axes"),
         ({"layout": "bsdh"}, "got 'bsdh'"),
         ({"shape": "1,2,40,16"}, "but --shape says"),
+        ({"offset": 10**30}, "offset must lie within"),
+        ({"after_layout": "bsdh"}, "got 'bsdh'"),
         ({"shape": "big"}, "--shape must list"),
         ({"head_dim": 32}, "head_dim (32)"),
         ({"after": "y.npy:q"}, "has no array 'q'"),

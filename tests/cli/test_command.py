@@ -13,6 +13,7 @@ import pytest
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file, save_file
 
+import ropekit
 from ropekit.cli.plot import FORMATS
 from tests.cli.running import LLAMA, folder, refusal, run
 from tests.configs.gguf_files import write
@@ -112,3 +113,13 @@ def test_a_command_replaces_its_own_output_and_no_other_file(tmp_path, monkeypat
     content = Path(name).read_bytes()
     assert run(command, "config.json", "-o", name, "--base", 7).status == 0
     assert Path(name).read_bytes() != content
+
+
+def test_the_version_is_printed():
+    assert run("--version") == (0, f"ropekit {ropekit.__version__}\n", "")
+
+
+def test_a_crash_is_not_taken_for_a_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr("ropekit.cli.app.differences", lambda a, b: 1 / 0)
+    status, _, err = run("diff", source := folder(tmp_path), source)
+    assert (status, "ZeroDivisionError" in err) == (2, True)

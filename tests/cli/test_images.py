@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from ropekit.cli.model import load
+from ropekit.cli.options import load
 from ropekit.cli.plot import draw
 from tests.cli.running import QWEN_VL, folder, refusal, run
 
@@ -34,7 +34,7 @@ def test_a_diffusion_transformer_is_shown_by_its_coordinates(tmp_path):
         True,
         False,
     )
-    assert "--part vision" in refusal("show", source, "--part", "text")
+    assert "part='vision'" in refusal("show", source, "--part", "text")
 
     left, right = draw([load(str(source))], None).axes
     assert np.flatnonzero(np.isnan(left.lines[0].get_ydata())).tolist() == [2, 6]  # a line for each axis

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import huggingface_hub
@@ -10,9 +9,8 @@ import pytest
 
 from ropekit import Rope
 from ropekit.axes import Axial
-from ropekit.cli.terminal import with_flags
 from ropekit.scaling import Llama3, PerAxis
-from tests.cli.running import LLAMA, UNKNOWN, folder, refusal, run
+from tests.cli.running import LLAMA, QWEN_VL, UNKNOWN, folder, refusal, run
 
 
 def shown_rope(*arguments):
@@ -53,21 +51,24 @@ def test_a_bad_expression_is_refused_and_never_run(tmp_path, monkeypatch, text, 
     assert not Path("ran").exists()
 
 
-def test_advice_names_flags_and_can_be_pasted(tmp_path):
+def test_advice_can_be_followed_in_the_shell(tmp_path):
     params = {"dim": 64, "n_heads": 4, "n_layers": 2, "rope_theta": 5e5, "use_scaled_rope": True}
     (tmp_path / "params.json").write_text(json.dumps(params))
-    advice = re.search(r'--scaling "Llama3.*?"', refusal("show", tmp_path))[0]
-    assert "Llama3(factor=8.0" in shown_rope(tmp_path, *shlex.split(advice))
-    assert "pass --head-dim" in refusal("show", folder(tmp_path, head_dim=None, **UNKNOWN), "--pairing", "half")
+    advice = re.search(r"scaling=(Llama3.*?\))", refusal("show", tmp_path))[1]
+    assert "Llama3(factor=8.0" in shown_rope(tmp_path, "--scaling", advice)
+    line = refusal("show", folder(tmp_path, head_dim=None, **UNKNOWN), "--pairing", "half")
+    assert ("pass head_dim=" in line, "name=value is --name 'value'" in line) == (True, True)
 
 
-def test_only_advice_is_rewritten():
-    kept = "runs/base=2/config.json: Rope(head_dim=8, base=2.0, scaling=Linear(factor=2.0))"
-    advice = ". Pass part='vision', base=10000 and scaling=, or axes=Axial((4, 4))"
-    assert (
-        with_flags(kept + advice)
-        == kept + '. Pass --part vision, --base 10000 and --scaling, or --axes "Axial((4, 4))"'
-    )
+def test_any_assignment_of_pairs_to_axes_is_read_shown_and_compared(tmp_path):
+    source, option = folder(tmp_path), ("--axes", "PerPair((1, 2, 1, 2, 1, 2, 0, 0))")
+    assert "PerPair(0: pairs 6-7; 1: pairs 0, 2, 4; 2: pairs 1, 3, 5)" in run("show", source, *option).out
+    kind = json.loads(run("show", source, "--json", *option).out)["kinds"][0]
+    assert kind["pair_axes"] == [1, 2, 1, 2, 1, 2, 0, 0]
+    assert shown_rope(source, "--axes", kind["axes"]) == kind["rope"]
+    parameters = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+    ernie = folder(tmp_path, "ernie", model_type="ernie4_5_vl_moe_text", rope_parameters=parameters)
+    assert "; pairs 0-2, 4, 6-7 differ" in run("diff", ernie, folder(tmp_path, "qwen", **QWEN_VL)).out
 
 
 def test_revision_and_subfolder_reach_the_sources_that_can_have_them(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from ropekit.cli.model import load
+from ropekit.cli.options import load
 from ropekit.cli.plot import draw
 from tests.cli.running import DYNAMIC, GEMMA, LLAMA3, SMOLLM3, folder, refusal, run
 from tests.configs.gguf_files import write

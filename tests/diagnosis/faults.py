@@ -7,7 +7,7 @@ import torch
 from ropekit import Rope
 from ropekit.axes import Axial
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
-from tests.diagnosis.ports import YARN, apply, inv_freq, peer_frequencies, port, torch_port
+from tests.diagnosis.ports import LLAMA3, YARN, apply, inv_freq, peer_frequencies, port, torch_port
 
 PLAIN = Rope(64)
 GPT_OSS = Rope(64, 1.5e5, scaling=Yarn(32, 4096, truncate=False))
@@ -130,5 +130,16 @@ FAULTS = [
     case("rest scaled", lambda x, p: port(inv_freq(32))(x, p) * np.repeat([1, 2], 32), "by 2", Rope(64, rotary_dim=32)),
     case("dynamic unasked", dynamic(), "all its frequencies change", fails_from=2048),
     case("dynamic dropped", right, "does not rescale", Rope(64, scaling=DynamicNTK(2, 2048)), fails_from=2048),
+    case(
+        "long factors always",
+        port(inv_freq() / 4),
+        "long factors",
+        Rope(64, scaling=LongRope([1] * 32, [4] * 32, 4096)),
+    ),
+    case("twice", lambda x, p: right(right(x, p), p), "rotates twice"),
+    case("twice with yarn", lambda x, p: yarn()(yarn()(x, p), p), "rotates twice", GPT_OSS),
+    case("linear 2 dropped", right, "leaves out the scaling", Rope(64, scaling=Linear(2))),
+    case("llama3 unasked", port(peer_frequencies(**LLAMA3)[0]), "this layer has no scaling", Rope(64, 5e5)),
+    case("yarn unasked", yarn(magnitude=1.0), "this layer has no scaling", Rope(64, 1.5e5)),
     case("long factors dropped", right, "does not rescale", Rope(64, scaling=LongRope([1] * 32, [4] * 32, 4096))),
 ]

@@ -1,7 +1,15 @@
-"""RoPE as people write it, with a switch for each step that they get wrong. None of it uses ropekit."""
+"""RoPE as people write it, with a switch for each step that they get wrong. No port uses ropekit."""
 
 import numpy as np
 import torch
+
+from ropekit.cli.check import make_vectors
+
+
+def make_inputs(rope, length, layout):
+    """The `x` and `positions` of the test vectors, for one call."""
+    vectors = make_vectors(rope.for_length(length), length, layout)
+    return vectors["x"], vectors["positions"]
 
 
 def inv_freq(dim=64, base=10000.0):

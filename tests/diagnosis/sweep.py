@@ -9,8 +9,8 @@ import numpy as np
 
 from ropekit import Rope, diagnose_arrays
 from ropekit.axes import Axial, Interleaved, Sections
-from ropekit.diagnosis.dumps.vectors import make_inputs
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
+from tests.diagnosis.ports import make_inputs
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 INPUTS = ("vectors", "prompt", "short prompt", "far tokens", "one token")
@@ -140,7 +140,10 @@ def trial(seed, faulty):
     fault, port = random_fault(random, right) if faulty else (None, right)
     x, coordinates = random_input(random, right.rope, kind, dtype)
     positions = coordinates if right.rope.axes else coordinates[..., 0]
-    found = diagnose_arrays(x, port(x, coordinates), layout="bshd", positions=positions, expected=right.rope)
+    precision = dtype if port.arithmetic == "rounded tables" else None
+    found = diagnose_arrays(
+        x, port(x, coordinates), layout="bshd", positions=positions, expected=right.rope, precision=precision
+    )
     return kind, dtype, fault, found
 
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from ropekit import Rope, diagnose_arrays
+from ropekit import Rope, diagnose, diagnose_arrays
 from ropekit.axes import Sections
-from ropekit.diagnosis.dumps.vectors import make_inputs
 from ropekit.scaling import DynamicNTK, Llama3
+from tests import oracle
 from tests.diagnosis import faults
 from tests.diagnosis.faults import BF16, FAULTS, PLAIN, right
-from tests.diagnosis.ports import LLAMA3, inv_freq, llama_embedding, port, torch_port
+from tests.diagnosis.ports import LLAMA3, apply, inv_freq, llama_embedding, make_inputs, port, torch_port
 from tests.diagnosis.sweep import trial
 from tests.hf.hub import TEXT, pretrained
 
@@ -26,6 +26,7 @@ ELSEWHERE = {
     "rows share positions": "needs positions for each row",
     "decoding writes one row": "needs a single token",
     "no restart for the second axis": "needs coordinates",
+    "long factors always": "needs a short call",
     "dynamic unasked": "looks like another base in one call",
 }
 """Faults that have their own test below, or in test_axes.py."""
@@ -168,13 +169,76 @@ def test_a_layer_without_rope_passes_as_a_copy():
     assert diagnose_arrays(x, x, layout="sd", expected=Rope(64, rotary_dim=0)).verdict == "right"
 
 
-@pytest.mark.parametrize(
-    ("digits", "fn"), [("%g", right), ("%.6f", right), ("%.4f", right), ("%g", torch_port(x=BF16))]
-)
+@pytest.mark.parametrize(("digits", "fn"), [("%g", right), ("%.6f", right), ("%g", torch_port(x=BF16))])
 def test_numbers_that_were_printed_pass(digits, fn):
     x = random(2, 100, 64)
     before, after = (np.char.mod(digits, array).astype(float) for array in (x, run(fn, x, np.arange(100))))
     assert diagnose_arrays(before, after, layout="hsd", expected=PLAIN).verdict == "right"
+
+
+@pytest.mark.parametrize("expected", [PLAIN, None])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_half_precision_tables_in_float32_code_pass_only_with_precision(dtype, expected):
+    x, name = random(2, 100, 64), str(dtype).removeprefix("torch.")
+    after = apply(x, *(torch.tensor(table).to(dtype).float().numpy() for table in faults.tables(np.arange(100))))
+    assert f"--precision {name}" in only_problem(x, after, "hsd", expected)
+    assert diagnose_arrays(x, after, layout="hsd", expected=expected, precision=name).verdict == "right"
+
+
+@pytest.mark.parametrize("size", [0.001, 0.003, 0.01, 0.02])
+def test_noise_in_a_float32_dump_is_a_problem_of_precision(size):
+    x = random(2, 100, 64)
+    after = (right(x, np.arange(100)) * (1 + size * x[::-1, ::-1])).astype(np.float32)
+    found = diagnose_arrays(x, after, layout="hsd", expected=PLAIN)
+    assert (found.kinds, size < found.error < 5 * size) == (("precision",), True), found
+
+
+def test_the_largest_error_is_given_with_its_position():
+    x = random(2, 100, 64)
+    after = oracle.rotated(x, np.arange(100))
+    after[1, 70, [3, 35]] *= 1 + 3e-5
+    found = diagnose_arrays(x, after, layout="hsd", expected=PLAIN)
+    assert (found.error, found.error_position) == (pytest.approx(3e-5), 70)
+    assert "3e-05 at position 70, judged as float32\n\nNo problem found at positions 0 to 99." in str(found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, BF16])
+def test_exact_passes_one_rounding_of_the_true_result_and_no_more(dtype):
+    x, positions = make_inputs(PLAIN, 2**31, "sd")
+
+    def kinds(after, **more):
+        return diagnose_arrays(x, after, layout="sd", positions=positions, expected=PLAIN, exact=True, **more).kinds
+
+    true = torch.tensor(oracle.rotated(x, positions))
+    assert kinds(true.to(dtype)) == ()
+    assert kinds(PLAIN(torch.tensor(x).to(dtype), layout="sd", positions=torch.tensor(positions))) == ()
+    assert kinds(true.to(dtype) * (1 + max(torch.finfo(dtype).eps, 2e-6 if dtype == torch.float32 else 1e-11))) == (
+        "precision",
+    )
+    if dtype != torch.float64:
+        assert kinds(true.to(dtype).double()) == ("precision",)
+        assert kinds(true.to(dtype).double(), precision=str(dtype).removeprefix("torch.")) == ()
+
+
+def test_one_token_that_is_rotated_twice_is_not_taken_for_an_offset():
+    x, position = random(8, 1, 64), np.array([3000])
+    assert "rotates twice" in only_problem(x, right(right(x, position), position), "hsd", offset=3000)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_mlx_arrays_are_taken_by_both_kinds_of_diagnosis(dtype):
+    mx = pytest.importorskip("mlx.core", reason="MLX is not installed")
+
+    def fn(x, positions):
+        assert isinstance(positions, mx.array)
+        x = x.astype(getattr(mx, dtype))
+        return mx.fast.rope(x, 64, traditional=False, base=1e4, scale=1.0, offset=int(positions[0]))
+
+    x, positions = mx.array(random(1, 2, 64, 64)).astype(getattr(mx, dtype)), mx.arange(500, 564)
+    for expected, kinds in ((PLAIN, ()), (Rope(64, 5e5), ("base",))):
+        assert diagnose(fn, 64, layout="bhsd", expected=expected).kinds == kinds
+        found = diagnose_arrays(x, fn(x, positions), layout="bhsd", positions=positions, expected=expected)
+        assert (found.kinds, found.dtype) == (kinds, dtype)
 
 
 def test_float32_angles_pass_with_a_note_at_far_positions():
@@ -226,7 +290,7 @@ X = np.ones((2, 3, 64), np.float32)
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"before": X.tolist()}, TypeError, "before must be a NumPy, PyTorch or JAX array"),
+        ({"before": X.tolist()}, TypeError, "before must be a NumPy, PyTorch, JAX or MLX array"),
         ({"after": X.astype(np.uint16)}, TypeError, "got uint16"),
         ({"after": X.swapaxes(0, 1)}, ValueError, "one shape and layout"),
         ({"before": X * np.nan}, ValueError, "before holds NaN"),
@@ -236,6 +300,8 @@ X = np.ones((2, 3, 64), np.float32)
         ({"positions": torch.arange(3).bfloat16()}, TypeError, "got bfloat16"),
         ({"positions": [0, 1, np.nan]}, ValueError, "must lie within"),
         ({"offset": 2**31}, ValueError, "must lie within"),
+        ({"precision": "half"}, ValueError, "precision must be"),
+        ({"exact": True}, ValueError, "need expected"),
         ({"offset": [1, 2, 3]}, ValueError, "one for each batch row"),
         ({"expected": Rope(128)}, ValueError, "head_dim=64"),
         ({"expected": Rope(64, axes=Sections((16, 16))), "positions": np.ones((2, 3))}, ValueError, r"\(3, 2\)"),

@@ -5,10 +5,9 @@ import pytest
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2
 
 from ropekit import Rope, diagnose, diagnose_arrays
-from ropekit.axes import Axial, Interleaved, Sections
-from ropekit.diagnosis.dumps.vectors import make_inputs
+from ropekit.axes import Axial, Interleaved, PerPair, Sections
 from ropekit.scaling import Linear, PerAxis
-from tests.diagnosis.ports import apply, inv_freq, port
+from tests.diagnosis.ports import apply, inv_freq, make_inputs, port
 
 SHARES = (12, 10, 10)
 BLOCKS, IN_TURN = np.repeat([0, 1, 2], SHARES), np.array([0, 1, 2] * 10 + [0, 0])
@@ -72,6 +71,10 @@ def test_right_axes_pass(how, fn, expected, axes):
         (lambda x, coords: tower()(x, coords[..., ::-1]), TOWER, "Pairs 0-31 follow the wrong axis"),
         (by_axes(np.repeat([0, 1], 16), np.tile(inv_freq(32, 100), 2)), TOWER, "should pair the two halves of each"),
         (tower(), Rope(64, 100, axes=TOWER.axes), "It pairs the two halves of each axis's block"),
+        (lambda x, coords: tower()(x, coords * [1, 0]), TOWER, "Axis 1 stands still"),
+        (lambda x, coords: by_axes(IN_TURN)(x, coords * [0, 1, 1]), INTERLEAVED, "Axis 0 stands still"),
+        (lambda x, coords: by_axes(BLOCKS)(x, coords * [1, 1, 0]), SECTIONS, "Axis 2 stands still"),
+        (by_axes(BLOCKS), Rope(64, axes=PerPair(BLOCKS[::-1].tolist())), "follow the wrong axis"),
         (tower(base=300), TOWER, "base is 300, not 100"),
         (tower(), STRETCHED, "leaves out the scaling"),
     ],

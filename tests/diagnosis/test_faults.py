@@ -7,7 +7,7 @@ import torch
 from ropekit import Rope, diagnose
 from ropekit.scaling import DynamicNTK
 from tests.diagnosis.faults import BF16, FAULTS, FP16, PLAIN, counts_heads, dynamic, right, tables
-from tests.diagnosis.ports import inv_freq, port, torch_port
+from tests.diagnosis.ports import apply, inv_freq, port, torch_port
 
 
 @pytest.mark.parametrize(("fn", "expected", "words", "facts"), FAULTS)
@@ -97,3 +97,19 @@ def test_angles_that_take_the_dtype_of_x_are_noted_and_fail_once_x_is_cast():
 def test_a_length_that_changes_with_the_position_is_named():
     found = diagnose(lambda x, p: right(x, p) * 0.9999 ** p[:, None], 64, layout="bhsd")
     assert "the length of its pairs changes" in found.problems[0]
+
+
+@pytest.mark.parametrize("expected", [PLAIN, None])
+def test_noise_under_one_percent_is_a_problem(expected):
+    def fn(x, positions):
+        cos, sin = (table * (1 + 0.003 * np.sin(1e3 * table)) for table in tables(positions))
+        return apply(x, cos, sin)
+
+    found = diagnose(fn, 64, layout="sd", expected=expected)
+    assert found.kinds == ("precision",), found
+
+
+def test_a_pass_has_its_positions_and_its_largest_error():
+    exact, usual = (diagnose(fn, 64, layout="sd", expected=PLAIN) for fn in (right, torch_port()))
+    assert exact.positions == usual.positions == (0, 2**20 + 3)
+    assert (exact.error < 1e-9, 0.01 < usual.error < 0.1, usual.error_position > 2**19) == (True, True, True)

@@ -1,5 +1,8 @@
 """Other libraries, called as their users would, are described rightly and pass."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,7 +15,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from ropekit import Rope
 from ropekit.diagnosis import diagnose
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Yarn
+from tests.cli.running import folder, run
 from tests.diagnosis.ports import LLAMA3, YARN, inv_freq, llama_embedding
+from tests.processes import ROOT
 
 SHORT, LONG = np.linspace(1, 2, 32).tolist(), np.linspace(1, 40, 32).tolist()
 LONGROPE = {
@@ -78,11 +83,11 @@ def test_transformers_in_the_other_layout_is_right_only_by_chance():
     assert "Given (b, s), it takes x to be 'bhsd'" in found.notes[0]
 
 
-def test_deepseek_in_transformers_reorders_its_features():
+def test_deepseek_in_transformers_passes_with_a_note_on_its_order():
     fn = transformers(llama_embedding(), rotate=apply_rotary_pos_emb_interleave)
     found = diagnose(fn, 64, layout="bhsd", expected=Rope(64, pairing="adjacent"))
     assert (found.pairing, found.order) == ("adjacent", (*range(0, 64, 2), *range(1, 64, 2)))
-    assert ["another order" in problem for problem in found.problems] == [True]
+    assert (found.problems, "even features first" in found.notes[0]) == ((), True)
 
 
 @pytest.mark.parametrize(("layout", "before"), [("bhsd", False), ("bshd", True)])
@@ -100,15 +105,33 @@ def test_rotary_embedding_torch_is_measured_even_without_positions():
     assert ["ignores positions" in problem for problem in found.problems] == [True]
 
 
-@pytest.mark.parametrize(("pairing", "dtype"), [("half", np.float16), ("adjacent", np.float32)])
-def test_onnx_runtime_passes_up_to_the_end_of_its_table(pairing, dtype):
+def onnx_model(pairing, dtype):
+    """Negates `x`, rotates it, and negates it again, so that the rotation is not at an end of the graph."""
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     names = {"x": kind, "cos": kind, "sin": kind, "ids": TensorProto.INT64}
-    node = helper.make_node("RotaryEmbedding", names, ["y"], interleaved=pairing == "adjacent", rotary_embedding_dim=32)
+    options = {"interleaved": pairing == "adjacent", "rotary_embedding_dim": 32}
+    node = helper.make_node("RotaryEmbedding", ["q", "cos", "sin", "ids"], ["rotated"], **options)
+    nodes = [helper.make_node("Neg", ["x"], ["q"]), node, helper.make_node("Neg", ["rotated"], ["y"])]
     inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in names.items()]
-    graph = helper.make_graph([node], "rope", inputs, [helper.make_tensor_value_info("y", kind, None)])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    graph = helper.make_graph(nodes, "rope", inputs, [helper.make_tensor_value_info("y", kind, None)])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11).SerializeToString()
+
+
+def test_the_manuals_recipe_dumps_from_onnx_runtime(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder(tmp_path, head_dim=64))
+    page, recipe = (ROOT / "docs/ports.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"### ONNX Runtime.*?```python\n(.*?)```", page, re.DOTALL)[1], recipe)
+    Path("model.onnx").write_bytes(onnx_model("half", np.float32))
+    angles, x = np.outer(np.arange(99), inv_freq(32)), np.random.default_rng(0).normal(size=(1, 2, 99, 64))
+    feeds = {name: array.astype("f4") for name, array in {"x": x, "cos": np.cos(angles), "sin": np.sin(angles)}.items()}
+    recipe["dump_rope"]("model.onnx", feeds | {"ids": np.arange(99)[None]})
+    dumps = ("--before", "q.npz:before", "--after", "q.npz:after", "--layout", "bhsd")
+    assert [run("check", "config.json", *dumps, "--exact", "--rotary-dim", n).status for n in (32, 64)] == [0, 1]
+
+
+@pytest.mark.parametrize(("pairing", "dtype"), [("half", np.float16), ("adjacent", np.float32)])
+def test_onnx_runtime_passes_up_to_the_end_of_its_table(pairing, dtype):
+    session = onnxruntime.InferenceSession(onnx_model(pairing, dtype))
     angles = np.outer(np.arange(3000), inv_freq(32))
     tables = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import math
 import sys
 from collections.abc import Iterable
 from enum import Enum
@@ -13,15 +14,15 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from .. import __version__
 from ..core.layout import FLOATS
 from ..core.plan import POSITION_LIMIT
-from ..diagnosis import diagnose_arrays
-from ..diagnosis.dumps.confirm import length_that_rescales
+from . import needs_extra, plain
+from .check import EXIT_STATUS, DumpOptions, judge, save_vectors
 from .diff import differences, load_with_fewest_overrides, notes
-from .model import ModelOptions, load, load_layer
-from .options import reads_models
+from .files import WRITABLE, check_output
+from .options import ModelOptions, load, reads_models
 from .show import facts, lines
-from .terminal import check_output, needs_extra, plain
 
 app = typer.Typer(
     help="See and compare the Rotary Position Embedding of models, and check a port of it.\n\n"
@@ -36,7 +37,7 @@ _PositionsDtype = Enum("_PositionsDtype", {name: name for name in ("int32", "int
 
 _SOURCE = "A config.json, a model folder, a .gguf file or a Hub id."
 _LAYOUT = "A letter for each axis: b batch, h heads, s sequence, d features."
-_DUMP = "A .npy, .npz, .safetensors, .json or raw file. FILE:NAME chooses among its arrays."
+_DUMP = "A .npy, .npz, .safetensors, .json, text or raw file. FILE:NAME chooses among its arrays."
 Source = Annotated[str, typer.Argument(help=_SOURCE, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Layer = Annotated[int | None, typer.Option(min=0, metavar="INDEX", help="Which layer, where the layers differ.")]
@@ -48,6 +49,19 @@ def _length(default: str) -> typer.models.OptionInfo:
 
 
 Length = Annotated[int | None, _length("the model's maximum")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ropekit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -112,13 +126,8 @@ def vectors(
 
     Example: ropekit vectors config.json -o v.safetensors
     """
-    with needs_extra():
-        from .array_files import WRITABLE
-        from .vectors import save
     check_output(output, WRITABLE)
-    rope = load_layer(source, options, layer)
-    usual = load(source, options).length_or_usual(None)
-    _print([Text(plain(save(rope, length or length_that_rescales(rope, usual) or usual, layout, output)))])
+    _print([Text(plain(save_vectors(load(source, options), layer, length, layout, output)))])
 
 
 @app.command()
@@ -129,13 +138,17 @@ def check(
     before: Annotated[str, typer.Option(metavar="FILE", help=f"The port's input, or a vectors file. {_DUMP}")],
     after: Annotated[str, typer.Option(metavar="FILE", help="The port's output, in any of those formats.")],
     layout: Annotated[str | None, typer.Option(metavar="LETTERS", help=_LAYOUT)] = None,
+    after_layout: Annotated[str | None, typer.Option(metavar="LETTERS", help="The output's, if it differs.")] = None,
     positions: Annotated[str | None, typer.Option(metavar="FILE", help="The positions. By default 0, 1, ...")] = None,
     offset: Annotated[int | None, typer.Option(metavar="N", help="Added to every position.")] = None,
     dtype: Annotated[_Dtype | None, typer.Option(help="The dtype of raw little-endian dumps.")] = None,
     shape: Annotated[str | None, typer.Option(metavar="SIZES", help="A flat dump's shape, such as 64,8,128.")] = None,
     positions_dtype: Annotated[_PositionsDtype | None, typer.Option(help="The dtype of raw positions.")] = None,
     layer: Layer = None,
-    length: Annotated[int | None, _length("the last position + 1")] = None,
+    length: Annotated[int | None, _length("each call's last position + 1")] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Allow nothing for angles in float32.")] = False,
+    precision: Annotated[_Dtype | None, typer.Option(help="Accept the rounding of this coarser dtype.")] = None,
+    inverse: Annotated[bool, typer.Option("--inverse", help="Expect the rotation undone.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say what rotation lies between two dumps, and how it differs from the model's.
@@ -144,16 +157,14 @@ def check(
 
     Example: ropekit check config.json --before v.safetensors --after out.npy
     """
-    with needs_extra():
-        from .check import EXIT_STATUS, DumpOptions, read_dumps
-    rope = load_layer(source, options, layer)
-    dtypes = [choice.value if choice else None for choice in (dtype, positions_dtype)]
-    dumps = read_dumps(DumpOptions(before, after, layout, positions, offset, dtypes[0], shape, dtypes[1]), rope)
-    found = diagnose_arrays(**dumps, expected=rope.for_length(length) if length else rope)
+    raw, raw_positions, coarser = (choice.value if choice else None for choice in (dtype, positions_dtype, precision))
+    dumps = DumpOptions(before, after, layout, after_layout, positions, offset, raw, shape, raw_positions)
+    found = judge(load(source, options), layer, length, dumps, inverse=inverse, exact=exact, precision=coarser)
     if as_json:
-        print(json.dumps({"verdict": found.verdict} | dataclasses.asdict(found), indent=2))
+        error = None if found.error == math.inf else found.error  # JSON has no infinity
+        print(json.dumps({"verdict": found.verdict} | dataclasses.asdict(found) | {"error": error}, indent=2))
     else:
-        _print([Text(str(found))])
+        _print(Text(plain(line)) for line in str(found).splitlines())
     raise typer.Exit(EXIT_STATUS[found.verdict])
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..diagnosis.text import ranges
+from ..diagnosis.report import ranges
 from ..rope import Rope
 from ..scaling import PerAxis
-from . import words
-from .model import Model, ModelOptions, depends_on_length, grouped, load, pair_axes, rotary_dim
-from .terminal import CommandError, flag
+from . import CommandError, flag
+from .options import Model, ModelOptions, grouped, load
+from .show import brief, depends_on_length, layer_words, pair_axes, rotary_dim, rotated
 
 TOLERANCE = 1e-5
 """Relative. A GGUF file's numbers are float32, and its converter computes the divisors in float32 too."""
@@ -48,7 +48,7 @@ def differences(a: Model, b: Model) -> list[str]:
         for line in _compare(first, second, _converted(a, b)):
             by_line.setdefault(line, []).extend(indices)
     for line, indices in by_line.items():
-        found.append(line if len(indices) == depth else f"{words.layers(sorted(indices))}: {line}")
+        found.append(line if len(indices) == depth else f"{layer_words(sorted(indices))}: {line}")
     return found
 
 
@@ -59,6 +59,8 @@ def notes(a: Model, b: Model, options: ModelOptions) -> Iterator[str]:
             yield f"{flag(name)} was not used: both sources can be read without it."
     if (grid := a.description.coordinates) and (other := b.description.coordinates) and grid.scale != other.scale:
         yield f"The same coordinates mean different places: {grid.scale}; against {other.scale}."
+    if (scales := [model.description.query_scale or "nothing" for model in (a, b)])[0] != scales[1]:
+        yield f"Besides RoPE, they multiply their queries by {scales[0]}; against {scales[1]}."
     first, second = ([rope for rope in model.ropes if rotary_dim(rope)] for model in (a, b))
     if _converted(a, b) and first and second and first[0].pairing != second[0].pairing:
         yield (
@@ -79,10 +81,11 @@ def _compare(a: Rope, b: Rope, converted: bool) -> Iterator[str]:
         return
     if a.pairing != b.pairing and not converted:
         yield f"pairing: {a.pairing} against {b.pairing}"
-    if words.rotated(a) != words.rotated(b):
-        yield f"rotated: {words.rotated(a)} against {words.rotated(b)}"
+    if rotated(a) != rotated(b):
+        yield f"rotated: {rotated(a)} against {rotated(b)}"
     if pair_axes(a) != pair_axes(b):
-        yield f"axes: {words.brief(a.axes)} against {words.brief(b.axes)}"
+        moved = [i for i, axes in enumerate(zip(pair_axes(a), pair_axes(b), strict=False)) if axes[0] != axes[1]]
+        yield f"axes: {brief(a.axes)} against {brief(b.axes)}" + (f"; pairs {ranges(moved)} differ" if moved else "")
 
     seen: dict[str, str] = {}
     for length in _lengths(a, b):
@@ -93,9 +96,9 @@ def _compare(a: Rope, b: Rope, converted: bool) -> Iterator[str]:
         if not math.isclose(a.base, b.base, rel_tol=TOLERANCE):
             yield f"base: {a.base:,.10g} against {b.base:,.10g}"
         if pair_axes(a) == pair_axes(b) and type(a.axes) is not type(b.axes):
-            yield f"axes: {words.brief(a.axes)} against {words.brief(b.axes)}"
-        if words.brief(a.scaling) != words.brief(b.scaling):
-            yield f"scaling: {words.brief(a.scaling)} against {words.brief(b.scaling)}"
+            yield f"axes: {brief(a.axes)} against {brief(b.axes)}"
+        if brief(a.scaling) != brief(b.scaling):
+            yield f"scaling: {brief(a.scaling)} against {brief(b.scaling)}"
     yield from (f"{name}: {text}" for name, text in seen.items())
 
 

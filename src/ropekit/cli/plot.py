@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 from ..axes import Axial
 from ..core.plan import POSITION_LIMIT
 from ..rope import Rope
-from .model import Model, depends_on_length, grouped, rotary_dim, wavelengths
-from .terminal import CommandError, plain, write_output
+from . import CommandError, plain
+from .files import write_output
+from .options import Model, grouped
+from .show import depends_on_length, rotary_dim, wavelengths
 
 FORMATS = (".png", ".svg", ".pdf")
 _MARK = "Drawn by ropekit plot"

@@ -1,19 +1,24 @@
-"""`ropekit show`: the facts of each kind of layer, as data and as text."""
+"""`ropekit show`: the facts of each kind of layer, as data and as text. `diff` and `plot` use its terms too."""
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.text import Text
 
+from ..axes import PerPair
 from ..core.plan import POSITION_LIMIT
+from ..diagnosis.report import pairs_by_axis, ranges
 from ..rope import Rope
-from . import words
-from .model import Kind, Model, depends_on_length, pair_axes, rotary_dim, wavelengths
-from .terminal import plain
+from . import plain
+from .options import Kind, Model
 
 _LAST_POSITIONS = 1024
+_LONG_TUPLE = re.compile(r"\((?:[^(),=]+, ){4,}[^(),=]+\)")
 
 
 def facts(model: Model, length: int | None) -> dict[str, Any]:
@@ -27,6 +32,7 @@ def facts(model: Model, length: int | None) -> dict[str, Any]:
         "permuted": description.permuted,
         "part": description.part,
         "coordinates": description.coordinates and description.coordinates._asdict(),
+        "query_scale": description.query_scale,
         "length": length,
         "kinds": [_kind_facts(model, kind, length) for kind in model.kinds()],
     }
@@ -92,9 +98,11 @@ def lines(model: Model, length: int | None) -> Iterator[Text]:
     if not model.is_grid():
         yield _row("trained length", trained)
         yield _row("maximum length", longest)
+    if description.query_scale:
+        yield _row("query scale", f"besides RoPE, it multiplies its queries by {description.query_scale}")
     for kind in model.kinds():
         yield Text()
-        yield Text(plain(f"{kind.name}: {words.layers(kind.layers) if description.counted else 'all layers'}"), "bold")
+        yield Text(plain(f"{kind.name}: {layer_words(kind.layers) if description.counted else 'all layers'}"), "bold")
         rows = _rows(model, kind, length) if rotary_dim(kind.rope) else [("rotated", "nothing: no RoPE")]
         yield from (_row(*row) for row in (*rows, ("rope", repr(kind.rope))))
 
@@ -107,17 +115,17 @@ def _rows(model: Model, kind: Kind, length: int | None) -> Iterator[tuple[str, s
     rope, known = kind.rope, _kind_facts(model, kind, length)
     permuted = " (the converter permuted the q and k weights)" if model.description.permuted else ""
     yield "pairing", rope.pairing + permuted
-    yield "rotated", f"{words.rotated(rope)}, in {rotary_dim(rope) // 2} pairs"
+    yield "rotated", f"{rotated(rope)}, in {rotary_dim(rope) // 2} pairs"
     yield "base", f"{rope.base:,.10g}"
-    yield "scaling", words.brief(rope.scaling)
+    yield "scaling", brief(rope.scaling)
     if depends_on_length(rope):
         yield "", f"depends on the length; the figures below are for {length or 1:,} tokens (see --length)"
     if rope.axes:
-        yield "axes", words.brief(rope.axes)
+        yield "axes", brief(rope.axes)
     yield "attention factor", f"{known['attention_factor']:.7g}"
     yield "softmax factor", f"{known['softmax_factor']:.7g}"
     if shortest := known["shortest_wavelength"]:
-        yield "wavelengths", f"{words.amount(shortest)} to {words.amount(known['longest_wavelength'])} positions"
+        yield "wavelengths", f"{_amount(shortest)} to {_amount(known['longest_wavelength'])} positions"
     if (slow := known["slow_pairs"]) is not None:
         unscaled = _slow_pairs(replace(rope, scaling=None), model.description.trained_length)
         aside = f" ({unscaled} unscaled)" if unscaled != slow else ""
@@ -127,3 +135,43 @@ def _rows(model: Model, kind: Kind, length: int | None) -> Iterator[tuple[str, s
         yield "float32 angles", f"off by up to {known['float32_error']:.2g} radians at {length:,} {unit}"
     elif not model.is_grid():
         yield "float32 angles", "give --length to see their error"
+
+
+def wavelengths(rope: Rope) -> NDArray[np.float64]:
+    """The positions that each pair takes for one full turn: infinite if its frequency is zero."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return math.tau / np.abs(rope.frequencies())
+
+
+def depends_on_length(rope: Rope) -> bool:
+    return rope.for_length(1) is not rope
+
+
+def rotary_dim(rope: Rope) -> int:
+    """How many features are in pairs: 0 for a layer without RoPE."""
+    return 2 * len(rope.for_length(1).frequencies())
+
+
+def pair_axes(rope: Rope) -> tuple[int, ...]:
+    """The index of each pair's coordinate. Empty without axes."""
+    return rope.axes._coordinates() if rope.axes else ()
+
+
+def layer_words(indices: list[int]) -> str:
+    return f"layer{'s' if indices[1:] else ''} {ranges(indices)}"
+
+
+def rotated(rope: Rope) -> str:
+    return f"features {rope.rotary_start}-{rope.rotary_start + rotary_dim(rope) - 1} of {rope.head_dim}"
+
+
+def brief(value: object) -> str:
+    """A scaling or axes, without the values that it holds for each pair."""
+    if isinstance(value, PerPair):
+        return f"PerPair({pairs_by_axis(value.axis_of_pair)})"
+    return "none" if value is None else _LONG_TUPLE.sub("(...)", repr(value))
+
+
+def _amount(value: float) -> str:
+    """A wavelength, as 6.28 or 20,473,564."""
+    return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.3g}"

@@ -63,3 +63,5 @@ class Description:
     """If the model also multiplies its queries by a function of their position: that formula, and in which layers."""
     prediction_layers: tuple[RopeFields, ...] = ()
     """The layers for multi-token prediction, whose indices follow those of `layers`. Empty if they are not known."""
+    latent: bool = False
+    """Multi-head latent attention, whose code may store the even features of a rotated head first."""

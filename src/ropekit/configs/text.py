@@ -104,6 +104,7 @@ def read(source: Keys, overrides: Overrides, *, loaded: bool, indexer: bool) -> 
         part="indexer" if indexer else "text",
         query_scale=None if indexer else _query_scale(config, family),
         prediction_layers=tuple(layer for _, layer in extra),
+        latent=family.latent,
     )
 
 

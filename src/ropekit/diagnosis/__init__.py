@@ -1,19 +1,20 @@
 """Finds out what somebody's own RoPE does: `diagnose` calls it, and `diagnose_arrays` reads its input and output.
 
-`probing/` and `dumps/` take the measurements. The other modules compare them with a `Rope` and write the sentences.
+`probe` makes dumps of a function, and `examine` judges a given dump. Both measure with `measure`, try the explanations
+in `mistakes`, and put what differs into words with `compare`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from ..core.layout import check_layout
+from ..core.layout import FLOATS, check_layout
 from ..core.scalars import integer
 from ..rope import Rope
-from .dumps.dump import Dump
-from .dumps.examine import examine_dump
-from .probing.examine import examine_function
-from .probing.function import connect
+from .dump import Dump, check_head_dim
+from .examine import examine_dump
+from .probe import connect, examine_function
 from .report import Diagnosis
+from .rotation import Criteria
 
 __all__ = ["Diagnosis", "diagnose", "diagnose_arrays"]
 
@@ -22,8 +23,8 @@ def diagnose(fn: Callable[[Any, Any], Any], head_dim: int, *, layout: str, expec
     """Calls `fn(x, positions)` as a black box, and reports what it does and how that differs from `expected`.
 
     `x` is in `layout`, and float32 unless `fn` refuses that; `positions` are integers `(s,)`, or `(b, s)` if `fn`
-    needs that. If `expected` has axes, they are coordinates, with the axes last or first. Both are NumPy, PyTorch or
-    JAX arrays, whichever `fn` takes. To probe another dtype or device, move them inside `fn`. It may return the
+    needs that. If `expected` has axes, they are coordinates, with the axes last or first. Both are NumPy, PyTorch,
+    JAX or MLX arrays, whichever `fn` takes. To probe another dtype or device, move them inside `fn`. It may return the
     result, a tuple that starts with it, or None after writing into `x`.
 
     Positions go up to 2**20 and below zero, so `fn` must raise, not crash, outside any table that it holds.
@@ -39,22 +40,39 @@ def diagnose(fn: Callable[[Any, Any], Any], head_dim: int, *, layout: str, expec
     if not callable(fn):
         raise TypeError(f"fn must be a function fn(x, positions), got {fn!r}")
     head_dim = integer("head_dim", head_dim, 2)
+    check_head_dim(head_dim)
     check_layout(layout)
     axes = _count_axes(expected)
-    _check_head_dim(expected, head_dim)
+    _check_fits(expected, head_dim)
     return examine_function(connect(fn, head_dim, layout, axes), layout, expected)
 
 
 def diagnose_arrays(
-    before: Any, after: Any, *, layout: str, positions: Any = None, offset: Any = 0, expected: Rope | None = None
+    before: Any,
+    after: Any,
+    *,
+    layout: str,
+    positions: Any = None,
+    offset: Any = 0,
+    expected: Rope | None = None,
+    exact: bool = False,
+    precision: str | None = None,
+    inverse: bool = False,
+    after_layout: str | None = None,
 ) -> Diagnosis:
     """Reports what rotation took `before` to `after`, and how it differs from `expected`.
 
-    The two are NumPy, PyTorch or JAX arrays of one shape, in `layout`: q or k directly before and after RoPE.
+    The two are NumPy, PyTorch, JAX or MLX arrays of one shape, in `layout`: q or k directly before and after RoPE.
     `positions` is `(s,)` or `(b, s)`, and `0 .. s - 1` by default. If `expected` has axes, it is `(s,)`, or coordinates
     `(s, axes)` or `(b, s, axes)`. `offset`, a number or one for each batch row, is added to it.
 
     If the arrays would look the same with a usual mistake, the problem starts "Cannot tell" and says what to dump.
+
+    Args:
+        exact: Holds the port to the accuracy that `Rope` promises, with no allowance for angles in float32.
+        precision: Accepts the rounding of this dtype, such as `"bfloat16"`, where it is coarser than the output's.
+        inverse: Expects the rotation undone, as by `expected(x, inverse=True)`.
+        after_layout: The layout of `after`, if it is not `layout`.
 
     >>> import numpy as np
     >>> x = np.random.default_rng(0).normal(size=(32, 8))
@@ -66,9 +84,15 @@ def diagnose_arrays(
     'cannot tell'
     """
     check_layout(layout)
-    dump = Dump.read(before, after, layout, positions, offset, _count_axes(expected))
-    _check_head_dim(expected, dump.head_dim)
-    return examine_dump(dump, expected)
+    check_layout(layout if after_layout is None else after_layout)
+    if precision not in (None, *FLOATS):
+        raise ValueError(f"precision must be None or one of {', '.join(map(repr, FLOATS))}; got {precision!r}")
+    if expected is None and (exact or inverse):
+        raise ValueError("exact and inverse need expected, the Rope to compare with")
+    axes = _count_axes(expected)
+    dump = Dump.read(before, after, layout, positions, offset=offset, axes=axes, after_layout=after_layout)
+    _check_fits(expected, dump.head_dim)
+    return examine_dump(dump, Criteria(expected, inverse, exact, precision))
 
 
 def _count_axes(expected: Rope | None) -> int:
@@ -78,6 +102,6 @@ def _count_axes(expected: Rope | None) -> int:
     return len(expected.axes.pairs) if expected and expected.axes else 0
 
 
-def _check_head_dim(expected: Rope | None, head_dim: int) -> None:
+def _check_fits(expected: Rope | None, head_dim: int) -> None:
     if expected and expected.head_dim != head_dim:
         raise ValueError(f"expected must have head_dim={head_dim}, as the input has; got {expected.head_dim}")

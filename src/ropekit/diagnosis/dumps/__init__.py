@@ -1,1 +1,0 @@
-"""`diagnose_arrays`: measures a RoPE from its input and output in one call, whatever those were."""

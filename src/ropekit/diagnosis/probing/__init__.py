@@ -1,1 +1,0 @@
-"""`diagnose`: measures a RoPE by calling it with inputs of our choice."""
