@@ -3,8 +3,7 @@
 import copy
 import functools
 import pickle
-import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest import mock
 
 import diffusers
@@ -17,11 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ropekit
 from ropekit import Rope
-from ropekit.diffusers import PatchError, attention, joined, patch, unpatch
-from ropekit.diffusers.known import CONVENTIONS
+from ropekit.diffusers import PatchError, patch, unpatch
 from tests.configs.small_diffusers import CHANNELS, FEATURES, small_transformer
 from tests.hf.small import distance, sharpen
-from tests.hf.spy import fused_norms
+from tests.hf.spy import fused_norms, kernel_calls
 from tests.norm_changes import CHANGES, largest_difference, output_and_gradients
 
 FLUX, FLUX2, QWEN = "FluxTransformer2DModel", "Flux2Transformer2DModel", "QwenImageTransformer2DModel"
@@ -67,17 +65,6 @@ def processors(model):
     return [module.processor for module in model.modules() if hasattr(module, "set_processor")]
 
 
-@contextmanager
-def kernel_calls():
-    with mock.patch.object(attention, "rotate", wraps=attention.rotate) as rotate:
-        yield rotate.call_args_list
-
-
-@pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(joined, "LEAST_SIZE", 0)
-
-
 @pytest.mark.parametrize("name", ALL)
 def test_a_transformer_fuses_its_norms_and_keeps_its_outputs_and_gradients(name):
     model, stock = fresh(name), stock_results(name)
@@ -93,11 +80,6 @@ def test_a_transformer_fuses_its_norms_and_keeps_its_outputs_and_gradients(name)
     assert patch(model) == report
     unpatch(model)
     assert processors(model) == before
-
-
-def test_every_known_processor_is_tested():
-    tested = {type(processor).__name__ for name in ALL for processor in processors(shared(name).model)}
-    assert set(CONVENTIONS) - tested == {"Flux2KVAttnProcessor", "Flux2KVParallelSelfAttnProcessor"}  # see below
 
 
 def test_flux_2_caches_the_same_keys_for_its_reference_images():
@@ -122,23 +104,6 @@ def test_the_report_names_what_changed():
     assert (report.exact, report.fused) == ((), ("blocks.0.attn1",))
     assert report.norms == ("blocks.0.attn1.norm_q", "blocks.0.attn1.norm_k")
     assert str(report).startswith("The model's own angles; fused kernel in 1 modules; 2 QK norms fused.\n  Rope(")
-
-
-@pytest.mark.parametrize("name", [FLUX, QWEN, HUNYUAN])
-def test_text_and_image_are_written_side_by_side_and_not_copied_again(name):
-    model = fresh(name)
-    patch(model)
-    module = sys.modules[type(model).__module__]
-    with (
-        torch.no_grad(),
-        kernel_calls() as calls,
-        mock.patch.object(module, "dispatch_attention_fn", wraps=module.dispatch_attention_fn) as attend,
-    ):
-        run(model, name)
-    query, key = attend.call_args_list[0].args[:2]
-    assert type(query) is type(key) is torch.Tensor
-    written = {call.kwargs["out"].untyped_storage().data_ptr() for call in calls[:4]}
-    assert written == {query.data_ptr(), key.data_ptr()}
 
 
 @pytest.mark.parametrize("name", MAIN)
@@ -181,6 +146,7 @@ def test_a_copy_is_patched_and_independent(duplicate):
     patch(model)
     twin = duplicate(model)
     unpatch(model)
+    run(twin)  # compares the processors of a pickle
     with kernel_calls() as calls:
         assert distance(run(twin), run(model)) < ROUNDING
     assert len(calls) == 6
@@ -297,6 +263,27 @@ def test_tables_of_the_users_own_are_used():
     for each in (stock, model):
         each.rope.register_forward_hook(lambda module, x, tables: (tables[0], -tables[1]))
     assert distance(run(model, WAN), run(stock, WAN)) < ROUNDING < distance(run(stock, WAN), run(fresh(WAN), WAN)) / 100
+
+
+def test_tables_that_give_a_pair_two_angles_go_to_the_stock_code():
+    def edit(module, x, tables):
+        tables[0][:, 1::2] = 0.5
+
+    stock, model = fresh(), fresh()
+    patch(model)
+    for each in (stock, model):
+        each.pos_embed.register_forward_hook(edit)
+    assert torch.equal(run(model), run(stock))
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_rotation_that_is_replaced_after_patching_takes_effect(pickled, monkeypatch):
+    model, own = fresh(), transformer_flux.apply_rotary_emb
+    patch(model)
+    stored = pickle.dumps(model)
+    monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda *args, **kwargs: 2 * own(*args, **kwargs))
+    with pytest.warns(UserWarning, match="loaded without its ropekit patch") if pickled else ExitStack():
+        assert torch.equal(run(pickle.loads(stored) if pickled else model), run(fresh()))
 
 
 def test_no_tables_and_tables_that_broadcast_go_to_the_stock_code():

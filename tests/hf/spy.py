@@ -3,12 +3,12 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from ropekit.hf import rotations
+from ropekit.patching import rotation
 
 
 @contextmanager
 def kernel_calls():
-    with mock.patch.object(rotations, "rotate", wraps=rotations.rotate) as rotate:
+    with mock.patch.object(rotation, "rotate", wraps=rotation.rotate) as rotate:
         yield rotate.call_args_list
 
 

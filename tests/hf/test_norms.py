@@ -14,7 +14,6 @@ from torch.distributed.tensor import init_device_mesh
 from transformers.models.qwen3 import modeling_qwen3
 
 from ropekit import hf
-from ropekit.hf import pending
 from tests.hf.small import distance, outputs, small_model, tokens
 from tests.hf.spy import fused_norms, kernel_calls
 from tests.norm_changes import CHANGES, largest_difference, output_and_gradients
@@ -68,7 +67,7 @@ def test_a_familys_norms_are_fused_and_keep_their_outputs_and_gradients(family):
         pytest.param("hunyuan_v1_dense", id="the norm follows the rotation"),
         pytest.param("persimmon", id="it is a LayerNorm"),
         pytest.param("deepseek_v3", id="a projection follows the norm"),
-        pytest.param("ergo", id="the model decides by the call which layers rotate"),
+        pytest.param("muse_glimmer_text", id="the queries are scaled after it"),
     ],
 )
 def test_other_norms_are_not_fused(family):
@@ -78,6 +77,13 @@ def test_other_norms_are_not_fused(family):
         outputs(model)
     assert calls
     assert (report.norms, fused_norms(calls)) == ((), [])
+
+
+def test_a_call_without_tables_gets_the_norm_alone():
+    stock, model = (copy.deepcopy(stock_model("ergo")) for _ in range(2))
+    attention = hf.patch(model).norms[0].rpartition(".")[0]
+    arguments = {"hidden_states": torch.randn(1, 3, 64), "position_embeddings": None, "attention_mask": None}
+    assert torch.equal(*(each.get_submodule(attention)(**arguments)[0] for each in (stock, model)))
 
 
 def test_a_layer_without_rope_keeps_its_norm_even_if_it_becomes_one_after_patching():
@@ -91,29 +97,16 @@ def test_a_layer_without_rope_keeps_its_norm_even_if_it_becomes_one_after_patchi
     assert len(fused_norms(calls)) == 4
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: 2 * x - x / 3,
-        lambda x: torch.ones(32) * -x,
-        lambda x: torch.cat([x, x], dim=1),
-        lambda x: x[..., :16],
-        lambda x: x.float().flip(-1),
-        lambda x: x.transpose(-1, 1),
-        lambda x: x.view(-1, 16),
-        lambda x: x.view(2, 3, 2, 16).view(2, 6, 16),
-        lambda x: x.view(2, 3, 2, 16),
-        lambda x: x.view(2, 3, 2, 16).transpose(2, 0),
-        lambda x: (x.clamp_(max=0.5), x.view(2, 1, 3, 32))[1],
-    ],
-)
-def test_any_other_use_of_a_pending_norm_gets_the_modules_result(use):
-    norm, x = stock_model().model.layers[0].self_attn.q_norm, torch.randn(2, 3, 32)
-    deferred = pending.DeferredNorm(norm)(x)
-    assert isinstance(deferred, pending.Pending)
-    result, fused = pending.split(use(deferred), "bhsd")
-    assert fused is None
-    assert torch.equal(result, use(norm(x)))
+@pytest.mark.parametrize("order", ["clip, patch", "patch, clip"])
+@pytest.mark.parametrize("limit", [0.5, 1e6])
+def test_a_norm_whose_result_is_clipped_is_not_fused_even_if_nothing_reaches_the_limit(order, limit):
+    stock, model = (copy.deepcopy(stock_model("olmoe")) for _ in range(2))
+    stock.config.clip_qkv = limit
+    for step in order.split(", "):
+        hf.patch(model) if step == "patch" else setattr(model.config, "clip_qkv", limit)
+    with kernel_calls() as calls:
+        assert distance(outputs(model), outputs(stock)) < ROUNDING
+    assert (len(calls), fused_norms(calls)) == (2, [])
 
 
 @pytest.mark.parametrize("order", ["change, patch", "patch, change"])

@@ -116,16 +116,6 @@ def test_a_pickle_names_no_inner_part_of_the_patch(model):
     assert {name for name in named if "ropekit" in name} == {"ropekit.hf _revive", "ropekit.rope Rope", *hooks}
 
 
-def test_the_recipes_in_pickles_keep_their_released_format(model):
-    hf.patch(model)
-    rotary, attention = (
-        module.__reduce_ex__(2)[1] for module in (model.model.rotary_emb, model.model.layers[0].self_attn)
-    )
-    assert rotary == (modeling_llama.LlamaRotaryEmbedding, "tables", ((None, (Rope(32), "halves", 1, True)),))
-    rotation = ("halves", (32,), "half", 1, False, 1)
-    assert attention == (modeling_llama.LlamaAttention, "turns", (("apply_rotary_pos_emb", rotation),))
-
-
 def test_save_pretrained_writes_the_stock_checkpoint(model, tmp_path):
     model.save_pretrained(tmp_path / "stock")
     hf.patch(model)
@@ -234,12 +224,12 @@ def test_attention_that_cannot_be_redirected_gets_exact_tables_in_its_own_dtype(
     model.model.layers[1].self_attn.__class__ = Wrapping
     stock = outputs(model)
     report = hf.patch(model)
-    assert report.fused == ()
-    assert "no fused kernel, since LlamaAttention.forward" in str(report)
+    assert len(report.fused) == 3
+    assert f"Not fused: model.layers.1.self_attn, since Wrapping.forward is code from {__name__}" in str(report)
     assert distance(outputs(model.to(dtype), 2**24), stock) < 16 * torch.finfo(dtype).eps
 
 
-def test_a_rotation_that_the_kernel_does_not_reproduce_is_kept(model, monkeypatch):
+def test_a_rotation_that_a_program_has_replaced_is_kept(model, monkeypatch):
     own = modeling_llama.apply_rotary_pos_emb
 
     def hotter(q, k, cos, sin, unsqueeze_dim=1):
@@ -247,7 +237,7 @@ def test_a_rotation_that_the_kernel_does_not_reproduce_is_kept(model, monkeypatc
 
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", hotter)
     stock = outputs(model)
-    assert "does not reproduce apply_rotary_pos_emb" in hf.patch(model).note
+    assert f"apply_rotary_pos_emb was replaced by code from {__name__}" in hf.patch(model).note
     assert distance(outputs(model, 2**24), stock) < 1e-5
 
 

@@ -1,5 +1,7 @@
 """RoPE tools for a loaded transformers model: exact angles and the fused kernel, cache editing and longer contexts."""
 
+import sys
+
 import transformers
 
 if int(transformers.__version__.partition(".")[0]) < 5:  # checked first, as the imports below fail obscurely on 4.x
@@ -8,12 +10,15 @@ if int(transformers.__version__.partition(".")[0]) < 5:  # checked first, as the
         'Run: pip install "transformers>=5.0"'
     )
 
+from ..patching import report as _report
+from ..patching.report import PatchError, Report
 from .caches import cut_cache, join_caches, shift_cache
-from .classes import revive as _revive  # noqa: F401 (pickles of patched models name it)
-from .errors import PatchError
 from .extend import extend
-from .patching import Report, patch, unpatch
+from .patch import patch, unpatch
+from .patch import revive as _revive  # noqa: F401 (pickles of patched models name it)
 from .rescale import set_scaling
+
+sys.modules[f"{__name__}.patching"] = _report  # where pickles of release 0.1 look for `Report`
 
 __all__ = [
     "PatchError",

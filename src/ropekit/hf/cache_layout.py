@@ -20,7 +20,8 @@ from transformers import DynamicCache
 from ..patching.report import PatchError
 from ..rope import Rope
 from ..scaling import DynamicNTK, Frequencies, LongRope
-from .find import TextModel, is_rounded
+from .find import TextModel
+from .tables import is_rounded
 
 PATCH_FIRST = "Call ropekit.hf.patch(model) before the model reads the tokens"
 _PROBE_TOKENS = 4

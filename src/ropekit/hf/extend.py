@@ -27,7 +27,7 @@ from ..rope import Rope
 from ..scaling import Frequencies
 from . import record
 from .find import TextModel
-from .patching import patch, unpatch
+from .patch import patch, unpatch
 
 _EXTENSION = "_ropekit_extension"  # on the decoder
 _ATTENDS = "_ropekit_attends"  # on each extended attention module: its `Rope` and `Distances`

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..configs import describe
 from ..configs.description import Description, RopeFields
 from ..core.scalars import positive
-from ..patching.probing import on_cpu
+from ..patching.probe import on_cpu
 from ..patching.report import PatchError
 from ..patching.subclass import stock_class
 from ..rope import Rope

@@ -26,7 +26,7 @@ class Report:
     norms: tuple[str, ...] = ()
     """The QK norm modules whose work the kernel now does, in the same pass as the rotation."""
     left: tuple[tuple[str, str], ...] = ()
-    """`(name, reason)` for each tower, or attention module of diffusers, that still rotates with its own code."""
+    """`(name, reason)` for each tower or attention module that still rotates with its own code."""
 
     def __str__(self) -> str:
         exact = self.exact[0] if len(self.exact) == 1 else f"{len(self.exact)} rotary modules"

@@ -128,10 +128,10 @@ class TorchArrays(formula.Arrays):
     def constants(self, plan: Plan, dtype: str) -> Tensor:
         if is_dynamo_compiling():  # which cannot trace the exact arithmetic
             return self.cast(torch.ops.ropekit.constants(plan.text), dtype)
-        return _constant(_constants_of, self.device, plan.text, dtype)
+        return constant(_constants_of, self.device, plan.text, dtype)
 
     def pick(self, x: Tensor, columns: tuple[int, ...]) -> Tensor:
-        return x[..., _constant(_indices, self.device, columns)]  # a list would stay on the CPU
+        return x[..., constant(_indices, self.device, columns)]  # a list would stay on the CPU
 
     def count_up_to(self, rising: Tensor, values: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), values, right=True)
@@ -170,7 +170,7 @@ def _indices(device: torch.device, columns: tuple[int, ...]) -> Tensor:
     return torch.tensor(columns, dtype=torch.int64, device=device)
 
 
-def _constant(make: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+def constant(make: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
     """Eager calls share one copy on the device. A tracer or a transform must make a tensor of its own kind."""
     if internals.is_watched():
         return make(device, *arguments)

@@ -11,14 +11,12 @@ from torch import nn
 from ..configs import describe
 from ..configs.description import ConfigError
 from ..patching import norms
-from ..patching.origin import is_from
 from ..patching.report import PatchError, Report
-from ..patching.wrappers import only_model
+from ..patching.subclass import is_patched, only_model
 from ..rope import Rope
-from . import processors, verify
-from .known import CONVENTIONS
+from . import processors
+from .processors import CONVENTIONS, NORMS
 
-_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 _TABLES_PARAMETER = re.compile(r"rotary|rope|freqs")
 
 
@@ -40,7 +38,7 @@ def patch(transformer: nn.Module) -> Report:
         stock = processors.unpatched(attn.processor)
         if not _may_rotate(attn, stock):
             continue
-        if reason := _unknown(type(stock)) or verify.difference(attn, stock):
+        if reason := processors.difference(attn, stock):
             left.append((name, reason))
         else:
             new[name] = attn, stock
@@ -52,10 +50,9 @@ def patch(transformer: nn.Module) -> Report:
         ropes = ()  # only the report needs the config, since the model's own tables are used
 
     for attn, stock in new.values():
-        if not processors.is_patched(attn.processor):
-            attn.set_processor(processors.patched(stock))
+        attn.set_processor(processors.patched(stock))
     fused_norms = tuple(
-        f"{name}.{norm}" for name, (attn, _) in new.items() for norm in _NORMS if norms.fuses(getattr(attn, norm, None))
+        f"{name}.{norm}" for name, (attn, _) in new.items() for norm in NORMS if norms.fuses(getattr(attn, norm, None))
     )
     note = "" if new else "the model has no attention processor that can be patched"
     return Report(ropes, (), tuple(new), note, norms=fused_norms, left=tuple(left))
@@ -74,7 +71,7 @@ def unpatch(transformer: nn.Module) -> None:
     """
     _model_in(transformer)
     for _, attn in _attention_modules(transformer):
-        if processors.is_patched(attn.processor):
+        if is_patched(attn.processor):
             attn.set_processor(processors.unpatched(attn.processor))
 
 
@@ -94,9 +91,3 @@ def _may_rotate(attn: Any, processor: Any) -> bool:
     if type(processor).__name__ in CONVENTIONS:
         return CONVENTIONS[type(processor).__name__].text != "none" or not getattr(attn, "is_cross_attention", False)
     return any(map(_TABLES_PARAMETER.search, inspect.signature(processor.__call__).parameters))
-
-
-def _unknown(cls: type) -> str | None:
-    if cls.__name__ not in CONVENTIONS or not cls.__module__.startswith("diffusers."):
-        return f"{cls.__module__}.{cls.__qualname__} is not a known processor"
-    return None if is_from("diffusers", cls) else f"{cls.__name__} runs code from outside diffusers"

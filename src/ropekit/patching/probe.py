@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from .origin import is_stock
+from .subclass import is_stock, stock_class
 
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 """The instance attributes in which PyTorch keeps a module's parameters, children and hooks."""
@@ -18,7 +19,7 @@ _WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook",
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """For running pieces of a model in float32 on the CPU, whatever the caller's default device and autocast."""
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         yield
 
 
@@ -27,12 +28,21 @@ def random(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
-def stand_in(module: nn.Module, cls: type[nn.Module], seed: int = 0) -> Any:
-    """An instance of `cls` with the module's settings, in evaluation mode, with made-up weights and no hooks.
+def agree(ours: Any, theirs: Any) -> bool:
+    """Whether two results hold the same tensors, but for rounding in float32."""
+    ours, theirs = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] for result in (ours, theirs))
+    if not theirs or [x.shape for x in ours] != [x.shape for x in theirs]:
+        return False
+    pairs = [(a.double(), b.double()) for a, b in zip(ours, theirs, strict=True) if b.numel()]
+    return all(torch.allclose(a, b, rtol=0, atol=1e-4 * float(b.nan_to_num(0, 0, 0).abs().max())) for a, b in pairs)
+
+
+def stand_in(module: nn.Module, seed: int = 0) -> Any:
+    """A stock copy with the module's settings, in evaluation mode, with made-up weights and no hooks.
 
     Its linear layers only shuffle their input. A user's own submodules are not run: they become the identity.
     """
-    copy = object.__new__(cls)
+    copy = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
     vars(copy).update({name: vars(module)[name] for name in vars(module).keys() - OF_EVERY_MODULE - _WRAPPERS})
     copy.training = False
@@ -54,14 +64,17 @@ def input_width(module: nn.Module) -> int:
 def _child(module: nn.Module, seed: int) -> nn.Module:
     # LoRA's and quantisers' layers have this attribute too.
     if isinstance(features := getattr(module, "out_features", None), int):
-        return _Shuffle(features, seed)
-    child: nn.Module = stand_in(module, type(module), seed) if is_stock(type(module)) else nn.Identity()
+        return Shuffle(input_width(module), features, seed)
+    child: nn.Module = stand_in(module, seed) if is_stock(stock_class(module)) else nn.Identity()
     return child
 
 
-class _Shuffle(nn.Module):
-    def __init__(self, out_features: int, seed: int) -> None:
+class Shuffle(nn.Module):
+    """Stands in for a linear layer."""
+
+    def __init__(self, in_features: int, out_features: int, seed: int) -> None:
         super().__init__()
+        self.in_features, self.weight = in_features, torch.ones(())  # some models ask for the weight's dtype
         self.order = torch.randperm(out_features, generator=torch.Generator().manual_seed(seed))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,0 @@
-"""Moved to `find`."""
-
-from .find import TextModel, pretrained
-
-__all__ = ["TextModel", "pretrained"]
