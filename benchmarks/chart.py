@@ -1,13 +1,15 @@
-"""Times QK norm and rotation at many lengths, and draws the manual's chart: `make chart`."""
+"""The figures of the manual's page on performance, in one run: `make chart` draws its chart and prints its tables."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
 
+from . import cpu
 from .fused import fused, norm_calls, plain
 from .harness import Setting, compiled, race
 
+TABLES = "peers limit odd norm cache qwen3 activations diffusion learned first jax"
 LENGTHS = (1, 4, 16, 64, 256, 1024, 4096)
 LINES = {
     "eager": {"label": "usual code", "color": "#cc79a7", "marker": "^"},
@@ -36,3 +38,4 @@ if __name__ == "__main__":
     panels[0].yaxis.set_major_formatter("{x:g}")
     panels[0].legend(frameon=False)
     figure.savefig(Path(__file__).parents[1] / "docs" / "speed.png", dpi=110, metadata={"Software": None})
+    cpu.main(TABLES.split())

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,8 +15,8 @@ import ropekit
 from ropekit import Rope
 from ropekit.axes import Sections
 
-from . import diffusion, fused, model, peers
-from .harness import BASE, HEADS, SIZES, Setting, Table, checked, eager, race
+from . import decode, diffusion, fused, model, peers
+from .harness import BASE, HEADS, SIZES, Setting, Table, checked, eager, expected, race
 
 LONG = ("512", "4,096")
 DTYPES = (torch.float32, torch.bfloat16)
@@ -70,6 +71,20 @@ def _variant(setting, kind):
         angles = angles.gather(0, given["coords"].repeat_interleave(torch.tensor(axes.pairs), 1))
     rope = Rope(setting.head_dim, BASE, pairing=pairing, axes=axes)
     return checked(kind, lambda q, k: rope(q, k, layout="bhsd", inplace=inplace, **given), setting, pairing, angles)
+
+
+def odd_shapes():
+    """Sizes near those of the caches, and heads whose width is no power of two."""
+    table = Table("Other shapes", ["clone", "ropekit"], [TO_CLONE])
+    shapes = [(700, (28, 4), 128, "half"), (1024, HEADS, 128, "half"), (2000, (16, 16), 80, "adjacent")]
+    for (tokens, heads, head_dim, pairing), dtype in product(shapes, DTYPES):
+        rope, angles = Rope(head_dim, BASE, pairing=pairing), Setting(str(tokens), dtype, head_dim=head_dim).angles()
+        xs = [torch.randn(tokens, count, head_dim).to(dtype) for count in heads]
+        calls = {"clone": lambda xs=xs: [x.clone() for x in xs], "ropekit": partial(rope, *xs, layout="shd")}
+        got = [y.double() for y in calls["ropekit"]()]
+        torch.testing.assert_close(got, list(expected(xs, angles[:, None], pairing)), rtol=0, atol=0.05)
+        label = f"{tokens:,}, {heads[0]} + {heads[1]} heads of {head_dim}, {pairing}, {str(dtype)[6:]}"
+        table.row(label, race(calls, rounds=31))
 
 
 def lengths_and_positions():
@@ -170,11 +185,14 @@ def first_call():
 PARTS = {
     "peers": against_peers,
     "limit": against_the_limit,
+    "odd": odd_shapes,
+    "decode": decode.decoding,
     "new": fused.new_lengths,
     "norm": fused.norms,
     "alone": fused.compiled_alone,
     "cache": fused.cache_writes,
     "qwen3": model.qwen3_prompt,
+    "activations": model.qwen3_activations,
     "diffusion": diffusion.flux_and_wan,
     "lengths": lengths_and_positions,
     "threads": between_matrix_products,
@@ -183,10 +201,15 @@ PARTS = {
     "jax": jax_under_jit,
 }
 
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
+
+def main(parts):
+    if unknown := set(parts) - set(PARTS):
         sys.exit(f"unknown parts {sorted(unknown)}: choose from {list(PARTS)}")
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}.")
     print("Times are medians in microseconds, ± half the interquartile range.")
-    for part in sys.argv[1:] or PARTS:
+    for part in parts:
         PARTS[part]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or PARTS)

@@ -4,7 +4,6 @@ import argparse
 import copy
 import platform
 import statistics
-from functools import partial
 from time import perf_counter
 
 import torch
@@ -12,7 +11,8 @@ import transformers
 
 from ropekit import hf
 
-from .harness import Table, model_dtypes, race
+from .context import CACHE
+from .harness import model_dtypes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_0_6B = {
@@ -68,38 +68,82 @@ def spread(values, digits=0):
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def qwen3_prompt(device="cpu", lengths=(1, 512), sizes=QWEN3_0_6B, **timing):
-    """A random model of Qwen3-0.6B's shape reads a prompt into a cache. Its QK norms are fused with the rotation."""
-    dtypes = model_dtypes(device)
-    table = Table("A model of Qwen3-0.6B's shape reads a prompt", ["stock", "patched"], [("stock", "patched")])
+def _start_table(title):
+    print(f"\n### {title}\n\nMedians, and quartiles.\n")
+    print("| case | dtype | rounds | stock, ms | patched, ms | stock / patched, by round |\n" + "| --- " * 6 + "|")
+
+
+def _print_row(name, dtype, before, after):
+    ratios = [a / b for a, b in zip(before, after, strict=True)]
+    cells = (name, str(dtype).removeprefix("torch."), len(ratios), spread(before), spread(after), spread(ratios, 3))
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def qwen3_prompt(seconds=20):
+    """A random model of Qwen3-0.6B's shape reads a prompt, and decodes. Its QK norms are fused with the rotation."""
+    dtypes = model_dtypes()
+    _start_table("A model of Qwen3-0.6B's shape")
     for dtype in dtypes:
-        models = _stock_and_patched(transformers.Qwen3Config(**sizes), dtype, device)
-        for length in lengths:
-            ids = torch.randint(sizes["vocab_size"], (1, length), device=device)
-            calls = {name: partial(_read, model, ids) for name, model in models.items()}
-            stock, patched = (call().double() for call in calls.values())
-            error = (patched - stock).norm() / stock.norm()
-            assert error < (1e-4 if dtype == torch.float32 else 0.05), f"the logits differ by {error:.1e}"
-            label = f"{length:,}, {str(dtype).removeprefix('torch.')}"
-            table.row(label, race(calls, **{"rounds": 101 if length == 1 else 15} | timing))
+        models = _stock_and_patched(transformers.Qwen3Config(**QWEN3_0_6B), dtype)
+        ids = torch.randint(QWEN3_0_6B["vocab_size"], (1, 512))
+        stock, patched = (_read(model, ids).logits.double() for model in models)
+        error = (patched - stock).norm() / stock.norm()
+        assert error < (1e-4 if dtype == torch.float32 else 0.05), f"the logits differ by {error:.1e}"
+        _print_row("read 512 tokens", dtype, *measure(_read, models, ids, seconds))
+        caches = {model: _read(model, ids[:, :16])[CACHE] for model in models}
+
+        def step(model, ids, caches=caches):
+            return _read(model, ids, **{CACHE: caches[model]})
+
+        _print_row("decode a token", dtype, *measure(step, models, ids[:, :1], seconds))
 
 
-def _stock_and_patched(config, dtype, device):
+def qwen3_activations(tokens=2048):
+    """The bytes that one layer of Qwen3-0.6B's shape saves for its backward pass, apart from its weights."""
+    print(f"\n### Activations of one layer, {tokens:,} tokens, in MB\n")
+    print("| dtype | stock | patched | saved |\n" + "| --- " * 4 + "|")
+    for dtype in model_dtypes():
+        config = transformers.Qwen3Config(**QWEN3_0_6B | {"num_hidden_layers": 1, "vocab_size": 16})
+        stock, patched = (_saved_bytes(model.train(), tokens) / 1e6 for model in _stock_and_patched(config, dtype))
+        print(f"| {str(dtype).removeprefix('torch.')} | {stock:.0f} | {patched:.0f} | {1 - patched / stock:.0%} |")
+
+
+def _saved_bytes(model, tokens):
+    storages, layer = {}, model.model.layers[0]
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    layer.forward = _within(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), layer.forward)
+    model(torch.zeros(1, tokens, dtype=torch.int64), use_cache=False)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+def _within(context, function):
+    def call(*args, **kwargs):
+        with context:
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _stock_and_patched(config, dtype):
     """Two models that share one set of weights, so that neither has better luck with its memory."""
     torch.manual_seed(0)
-    with torch.device(device):
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, weight in stock.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.8, 1.2)
     patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
     assert len(hf.patch(patched).norms) == 2 * config.num_hidden_layers
-    return {"stock": stock, "patched": patched}
+    return [stock, patched]
 
 
 @torch.no_grad()
-def _read(model, ids):
-    return model(ids, logits_to_keep=1, use_cache=True).logits
+def _read(model, ids, **options):
+    return model(ids, logits_to_keep=1, use_cache=True, **options)
 
 
 def main():
@@ -108,9 +152,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=8, help="for each row")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    print(f"{arguments.model} on {platform.machine()}, {torch.get_num_threads()} threads, ", end="")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}. Medians, and quartiles.\n")
-    print("| case | dtype | rounds | stock, ms | patched, ms | stock / patched, by round |\n" + "| --- " * 6 + "|")
+    print(f"{platform.machine()}, {torch.get_num_threads()} threads, ", end="")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}.")
+    _start_table(arguments.model)
     for dtype in ("float32", "bfloat16"):
         stock = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=getattr(torch, dtype))
         patched = copy.deepcopy(stock)
@@ -120,10 +164,7 @@ def main():
         if dtype == "float32":
             torch.testing.assert_close(prefill(patched, ids), prefill(stock, ids), rtol=1e-4, atol=1e-3)
         for name, case in CASES.items():
-            before, after = measure(case, [stock, patched], ids, arguments.seconds)
-            ratios = [a / b for a, b in zip(before, after, strict=True)]
-            cells = (name, dtype, len(ratios), spread(before), spread(after), spread(ratios, 2))
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            _print_row(name, dtype, *measure(case, [stock, patched], ids, arguments.seconds))
 
 
 if __name__ == "__main__":

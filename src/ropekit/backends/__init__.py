@@ -14,7 +14,6 @@ from ..core.checks import check_coordinates
 from ..core.layout import FLOATS, Array, dtype_name
 from ..core.plan import Plan
 
-
 if TYPE_CHECKING:
     from . import jax as jax
     from . import mlx as mlx

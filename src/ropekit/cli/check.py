@@ -87,7 +87,7 @@ def save_vectors(model: Model, layer: int | None, length: int | None, layout: st
     x, positions, calls = arrays.values()
     by_token, results = positions if "b" in layout else positions[None], []
     for start, stop, own_length in calls.tolist():
-        places = {"coords" if rope.axes else "positions": by_token[:, start:stop]}
+        places: dict[str, Any] = {"coords" if rope.axes else "positions": by_token[:, start:stop]}
         tokens = as_bshd(x, layout)[:, start:stop].astype(np.float64)
         results.append(rope.for_length(own_length)(tokens, layout="bshd", **places))
     arrays["expected"] = in_layout(np.concatenate(results, axis=1), layout).astype(np.float32)

@@ -5,7 +5,7 @@ processor skips its own rotation. All the rest of its code runs as it is: the pr
 masks and the attention back end.
 
 A processor may be listed in `CONVENTIONS` if its queries and keys go from the norms to the rotation and nowhere else,
-and if the only effect of passing no tables is that it does not rotate. Flux's IP-Adapter processor fails the first test.
+and if the only effect of passing no tables is that it does not rotate. Flux's IP-Adapter processor fails the first.
 """
 
 import inspect
@@ -70,7 +70,8 @@ CONVENTIONS = {
 
 def patched(processor: Any) -> Any:
     """A patched copy of a stock processor, with the same settings. Other models may share the processor itself."""
-    twin: Any = object.__new__(_subclass(type(processor), code_of(type(processor))))
+    stock = stock_class(processor)
+    twin: Any = object.__new__(_subclass(stock, code_of(stock)))
     vars(twin).update(vars(processor) | {_ORIGINAL: processor})
     return twin
 
@@ -105,10 +106,9 @@ def _subclass(stock: Any, code: Code) -> type:
     @wraps(own)  # attention modules pass on only those arguments that the signature names
     def __call__(self: Any, attn: Any, *args: Any, **kwargs: Any) -> Any:
         given = {names[i]: value for i, value in enumerate(args)} | kwargs
-        streams = None
-        if given.get(convention.argument) is not None and is_unchanged(code):
-            if not hasattr(self, _UNCHECKED) or _passes_check(self, attn):
-                streams = _streams(convention, rotation, attn, given)
+        fuses = given.get(convention.argument) is not None and is_unchanged(code)
+        fuses = fuses and (not hasattr(self, _UNCHECKED) or _passes_check(self, attn))
+        streams = _streams(convention, rotation, attn, given) if fuses else None
         if streams is None:
             return stock.__call__(self, attn, *args, **kwargs)
         head_dim = 2 * streams[0][0].shape[-1]

@@ -393,7 +393,7 @@ def _arguments(twin: Any, sample: Sample) -> Iterator[Arguments]:
         x, angles = random(*tokens_shape, input_width(twin)), 3 * random(*rows, sample.pairs, seed=1)
         tables = arrange(sample.form, angles.cos(), angles.sin(), sample.blocks)
         ids = torch.zeros(*rows, sample.axes).long() if sample.axes else torch.arange(_TOKENS).expand(rows)
-        values = {
+        values: Arguments = {
             **dict.fromkeys(("hidden_states", "q_resid", "q_residual", "context_hidden_states"), x),
             "position_embeddings": dict.fromkeys(("main", "compress"), tables) if isinstance(mask, dict) else tables,
             "freqs_ci": tables[..., None, :] if sample.form == "complex" else None,
@@ -434,13 +434,8 @@ def _find_norms(twin: Any, runs: Sequence[_Run], rotations: Mapping[Kind, tuple[
                 if source is None or fit is None or not agree(_tables(call.given), tables):
                     return None
                 name, y = source
-                layouts[name] = (
-                    "shd"
-                    if x.ndim == 3
-                    else "bhsd"
-                    if y.ndim == 4 and y.shape[2] == x.shape[fit[1].index("s")]
-                    else "bshd"
-                )
+                is_by_head = y.ndim == 4 and y.shape[2] == x.shape[fit[1].index("s")]
+                layouts[name] = "shd" if x.ndim == 3 else "bhsd" if is_by_head else "bshd"
                 found.add((fit[0], x.shape[-1]))
                 shapes.add((call.given["cos"].ndim, run.sample.pairs))
     if len(found) != 1 or not any(norms.fuses(getattr(twin, name)) for name in layouts):

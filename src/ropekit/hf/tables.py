@@ -188,7 +188,7 @@ class _Baseline:
                 if not is_watched():
                     self.copies[key] = copy
                 same = (buffer.flatten() == copy).all(1).any()
-                holds = same if holds is True else holds & same.to(holds.device)  # type: ignore[union-attr]
+                holds = holds & same.to(holds.device) if isinstance(holds, Tensor) else same
         return holds
 
 

@@ -157,7 +157,7 @@ def run_kernel(
         xs, pairing = tuple([torch.cat((x[..., ::2], x[..., 1::2]), -1) for x in xs]), "half"
     if blocks == 1:
         start = xs[0].shape[-1] - 2 * cos.shape[-1] if trailing else 0
-        return rotate(*xs, cos=cos, sin=sin, layout=layout, pairing=pairing, rotary_start=start, norm=norm)  # type: ignore[call-overload]
+        return rotate(*xs, cos=cos, sin=sin, layout=layout, pairing=pairing, rotary_start=start, norm=norm)
     x = xs[0]
     for block, (c, s) in enumerate(zip(cos.chunk(blocks, -1), sin.chunk(blocks, -1), strict=True)):
         start, inplace = 2 * block * c.shape[-1], block > 0 and not x.requires_grad
@@ -183,11 +183,9 @@ class RotatingNorm:
         norm = as_rms_norm(self.module, x, across_heads)
         if norm is None and self.module is not None:
             x = self.module(x)
-        if across_heads:
-            return run_kernel(self.rotation, (x.unflatten(-1, (-1, self.head_dim)),), pairs, self.layout, norm).flatten(
-                -2
-            )
-        return run_kernel(self.rotation, (x,), pairs, self.layout, norm)
+        heads = x.unflatten(-1, (-1, self.head_dim)) if across_heads else x
+        rotated = run_kernel(self.rotation, (heads,), pairs, self.layout, norm)
+        return rotated.flatten(-2) if across_heads else rotated
 
 
 class Proxy:
