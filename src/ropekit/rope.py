@@ -179,7 +179,7 @@ class Rope(RopeFields):
         plans = self._plans or self._need_length()
         plan = plans.inverse if inverse else plans.forward
         is_plain = coords is None and cu_seqlens is None and out is None and norm is None and type(offset) is int
-        if is_plain and xs and hasattr(xs[0], "is_cuda"):
+        if is_plain and xs and type(xs[0]) is not np.ndarray and hasattr(xs[0], "is_cuda"):
             results = backends.torch.run_plain(xs, plan, layout, offset, positions, inplace)
             return results[0] if len(xs) == 1 else results
         offset, sources = _sources(positions, coords, offset, cu_seqlens)
@@ -235,9 +235,8 @@ class Rope(RopeFields):
         )
         offset, sources = _sources(positions, coords, offset, cu_seqlens)
         norms = None if norm is None else as_norms(norm, 2)
-        result: X = backends.of((q,)).run(Call((q, k, v), plan, layout, offset, sources, inplace, None, norms, target))[
-            0
-        ]
+        call = Call((q, k, v), plan, layout, offset, sources, inplace, None, norms, target)
+        result: X = backends.of((q,)).run(call)[0]
         return result
 
     def shift(self, x: X, by: Array, *, layout: str, axis: int | None = None, inplace: bool = False) -> X:

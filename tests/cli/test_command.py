@@ -13,7 +13,6 @@ import pytest
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file, save_file
 
-import ropekit
 from ropekit.cli.plot import FORMATS
 from tests.cli.running import LLAMA, folder, refusal, run
 from tests.configs.gguf_files import write
@@ -116,7 +115,8 @@ def test_a_command_replaces_its_own_output_and_no_other_file(tmp_path, monkeypat
 
 
 def test_the_version_is_printed():
-    assert run("--version") == (0, f"ropekit {ropekit.__version__}\n", "")
+    version = re.search('^version = "(.*)"', (PAGE.parents[1] / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert run("--version") == (0, f"ropekit {version}\n", "")
 
 
 def test_a_crash_is_not_taken_for_a_verdict(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from tests.norm_changes import largest_difference, output_and_gradients
 MEMORY_ATTENTION = ["edgetam_video", "sam2_video", "sam3_tracker_video"]
 NO_ROPE_OF_OURS = ["lightglue", "vjepa2"]
 OWN_TABLES = ["dinov3_vit", "efficientloftr", "eomt_dinov3", "llama4_vision_model", "sapiens2"]
+LEARNED_ANGLES = ["llava_onevision1_5_vision", "mlcd", "mlcd_vision_model"]
+"""In training their tables need a gradient for each of a pair's two columns, which only their own code gives."""
 WITH_QK_NORM = """dots3_note_vision_encoder gemma4_vision glm5_next_vision glm_ocr_vision lfm3_vl_vision
 pe_video_encoder sapiens2"""
 ROUNDING = 2e-5
@@ -51,10 +53,11 @@ def test_a_tower_runs_the_kernel_and_keeps_its_outputs_and_gradients(model_type)
     assert bool(report.norms) == (model_type in WITH_QK_NORM.split())
     with kernel_calls() as calls:
         assert largest_difference(output_and_gradients(model, lambda model: output(model, inputs)), stock) < ROUNDING
-    assert calls
+    assert bool(calls) == (model_type not in LEARNED_ANGLES)
     assert len(fused_norms(calls)) == len(report.norms)
-    with torch.no_grad():
+    with torch.no_grad(), kernel_calls() as calls:
         assert distance(output(model, inputs), stock["output"]) < ROUNDING
+    assert calls
     hf.unpatch(model)
     assert classes(model) == before
 
@@ -67,7 +70,7 @@ def test_the_memory_attention_of_sam_gets_exact_angles_alone(model_type):
     stock = small.model(**small.inputs)
     report = hf.patch(model)
     assert (report.exact, report.fused) == (("memory_attention.rotary_emb",), ())
-    assert "the kernel does not reproduce apply_rotary_pos_emb_2d" in report.note
+    assert ("unusual inputs" if model_type == "edgetam_video" else "not reproduce apply_rotary_pos_emb_2d") in report.note
     assert distance(small.model(**small.inputs), stock) < ROUNDING
 
 

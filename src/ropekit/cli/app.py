@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterable
 from enum import Enum
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,6 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from .. import __version__
 from ..core.layout import FLOATS
 from ..core.plan import POSITION_LIMIT
 from . import needs_extra, plain
@@ -53,7 +53,7 @@ Length = Annotated[int | None, _length("the model's maximum")]
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"ropekit {__version__}")
+        print(f"ropekit {metadata.version('ropekit')}")
         raise typer.Exit
 
 

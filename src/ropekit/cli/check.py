@@ -55,7 +55,7 @@ def make_vectors(rope: Rope, length: int, layout: str, trained_length: int | Non
     x = random.randint(1, 129, shape) * random.choice([-1, 1], shape) / 128
     takes_fractions = np.abs(rope.for_length(length).frequencies()).max(initial=0.0) > np.pi
     positions = (2 * positions / length - 1).astype(np.float32) if takes_fractions else positions.astype(np.int32)
-    return {"x": x.astype(np.float32), "positions": positions, "calls": np.array(table, np.int32)}
+    return {"x": x.astype(np.float32), "positions": positions, "calls": np.array(table, np.int64)}
 
 
 def _calls(rope: Rope, length: int, trained: int) -> list[NDArray[Any]]:

@@ -83,6 +83,8 @@ def _find_cause(
             found.facts["fails_from"] = int(first)
     else:
         _search(dump, strict, target, found)
+    if not found.problems and tolerance != strict and found.facts["error"] < _LARGEST_NOISE:
+        found.problems.append(_imprecise(strict, None))  # its pairs change length, which no wrong angle does
     if not found.problems:
         pairs = target.pairs.places()[strict.misfits(dump, target.pairs, target.angles).any(axis=0)]
         where = f"pairs {ranges(pairs)}" if pairs.size else "features that should only be copied"

@@ -43,6 +43,10 @@ class Convention(NamedTuple):
     needs_text_mask: bool = False
     """Whether the processor cannot run without an `attention_mask` of the text tokens."""
 
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.form, "adjacent")
+
 
 _FLUX = Convention("image_rotary_emb", "neighbours", "first")
 _HUNYUAN = Convention("image_rotary_emb", "neighbours", "last")
@@ -101,14 +105,14 @@ revive.__module__, revive.__qualname__ = "ropekit.diffusers", "_revive"
 @cache  # Blocks share one class, so `torch.compile` compiles a repeated block once.
 def _subclass(stock: Any, code: Code) -> type:
     convention, own = CONVENTIONS[stock.__name__], stock.__call__
-    rotation, names = Rotation(convention.form, "adjacent"), tuple(inspect.signature(own).parameters)[2:]
+    rotation, names = convention.rotation, tuple(inspect.signature(own).parameters)[2:]
 
     @wraps(own)  # attention modules pass on only those arguments that the signature names
     def __call__(self: Any, attn: Any, *args: Any, **kwargs: Any) -> Any:
         given = {names[i]: value for i, value in enumerate(args)} | kwargs
         fuses = given.get(convention.argument) is not None and is_unchanged(code)
         fuses = fuses and (not hasattr(self, _UNCHECKED) or _passes_check(self, attn))
-        streams = _streams(convention, rotation, attn, given) if fuses else None
+        streams = _streams(convention, attn, given) if fuses else None
         if streams is None:
             return stock.__call__(self, attn, *args, **kwargs)
         head_dim = 2 * streams[0][0].shape[-1]
@@ -127,27 +131,27 @@ def _subclass(stock: Any, code: Code) -> type:
     return cls
 
 
-def _streams(convention: Convention, rotation: Rotation, attn: Any, given: dict[str, Any]) -> list[Pairs] | None:
+def _pairs(convention: Convention, attn: Any, tables: Any) -> Pairs | None:
+    found = pairs_of(convention.rotation, tables)
+    if found is None or found[0].ndim != len(convention.leading) + 1:
+        return None
+    cos, sin = found
+    if 2 * cos.shape[-1] * attn.heads != attn.inner_dim or (cos.ndim == 4 and cos.shape[2] != 1):
+        return None
+    return (cos[:, :, 0], sin[:, :, 0]) if cos.ndim == 4 else found  # Wan's have an axis for the heads
+
+
+def _streams(convention: Convention, attn: Any, given: dict[str, Any]) -> list[Pairs] | None:
     """The tables of the image's norms, and in a double-stream block of the text's. None if they do not fit."""
-
-    def pairs(tables: Any) -> Pairs | None:
-        found = pairs_of(rotation, tables)
-        if found is None or found[0].ndim != len(convention.leading) + 1:
-            return None
-        cos, sin = found
-        if 2 * cos.shape[-1] * attn.heads != attn.inner_dim or (cos.ndim == 4 and cos.shape[2] != 1):
-            return None
-        return (cos[:, :, 0], sin[:, :, 0]) if cos.ndim == 4 else found  # Wan's have an axis for the heads
-
     tables, words = given[convention.argument], given.get("encoder_hidden_states")
     image, text = given["hidden_states"].shape[1], 0 if words is None else words.shape[1]
     is_double = words is not None and getattr(attn, "added_kv_proj_dim", None) is not None
     if convention.text == "first, own table":
-        of_image, of_text = pairs(tables[0]), pairs(tables[1])
+        of_image, of_text = _pairs(convention, attn, tables[0]), _pairs(convention, attn, tables[1])
         if not is_double or of_image is None or of_text is None:
             return None
         return [of_image, of_text] if (of_image[0].shape[0], of_text[0].shape[0]) == (image, text) else None
-    if (found := pairs(tables)) is None:
+    if (found := _pairs(convention, attn, tables)) is None:
         return None
     cos, sin = found
     if is_double and convention.text == "first":

@@ -361,7 +361,7 @@ def _watch(twin: Any, functions: Mapping[str, Function], samples: Sequence[Sampl
     for child in children.values():
         del child.forward
     if not runs:
-        raise PatchError(f"{stock.__name__} failed on the inputs that were to compare it: {error!r}")
+        raise PatchError(f"{stock.__name__} cannot be compared, as it needs unusual inputs ({error!r})")
     return runs
 
 
@@ -382,8 +382,9 @@ def _arguments(twin: Any, sample: Sample) -> Iterator[Arguments]:
     additive, counts = torch.zeros(_BATCH, 1, _TOKENS, _TOKENS), torch.arange(_TOKENS + 1).repeat(_BATCH, 1)
     masks = [None, counts, additive, {"sliding_attention": additive, "compression": counts}]
     if sample.axes:  # Towers may have no batch axis, class tokens without angles, or rows and columns.
-        tokens = [whole, (_TOKENS,), (_BATCH, _TOKENS + 4), (_BATCH, 1, _TOKENS)]
-        shapes, masks = [*product(tokens, [whole, (_TOKENS,)]), ((_TOKENS,), (1, _TOKENS))], [None]
+        flat, grid = (_TOKENS,), (_BATCH, 1, _TOKENS)
+        shapes = [*product([whole, flat, (_BATCH, _TOKENS + 4)], [whole, flat]), *product([flat, grid], [(1, _TOKENS)])]
+        shapes, masks = [*shapes, (grid, flat)], [None]
 
     def shared_states() -> tuple[Tensor, ...]:
         heads = twin.config.num_attention_heads // twin.num_key_value_groups

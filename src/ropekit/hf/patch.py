@@ -1,7 +1,7 @@
 """`patch` and `unpatch`: which modules of a model get a new class, and the report of it."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -113,12 +113,14 @@ class _Part:
             )
         )
 
-    def fuse(self, samples: Sequence[Sample]) -> None:
+    def fuse(self, samples: Sequence[Sample], layers_without_rope: Collection[int] = ()) -> None:
         """Each module is compared by itself: layers of one class may differ in their norms, or not rotate at all."""
         left = []
         for name, module in self.modules.items():
+            if name in self.exact or vars(module).get("layer_idx") in layers_without_rope:
+                continue
             try:
-                if name not in self.exact and (cls := attention.patched_class(module, samples)):
+                if cls := attention.patched_class(module, samples):
                     self.fused[name] = cls
             except PatchError as error:
                 left.append((name, str(error)))
@@ -135,7 +137,8 @@ def _sample(rope: Rope, form: str, is_grid: bool) -> Sample:
 def _of_text(text: TextModel) -> _Part:
     """Raises `PatchError` unless the rotary modules give the angles that the config describes."""
     part = _Part(text.modules, text.ropes())
-    part.fuse(part.make_exact(text.config, text.verified_tables()))
+    without_rope = [index for index, layer in enumerate(text.description.layers) if layer.rotary_dim == 0]
+    part.fuse(part.make_exact(text.config, text.verified_tables()), without_rope)
     return part
 
 
