@@ -66,7 +66,8 @@ def quality(arguments):
     from examples.extend_context import make_quiz, take  # needs matplotlib, which `speed` does not
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
+    stock.to(arguments.device)
     trained_length = arguments.trained_length or stock.config.max_position_embeddings
     texts = {name: tokenizer(corpus(name), verbose=False).input_ids for name in arguments.texts}
     for times, seed, text in itertools.product(arguments.times, arguments.seeds, texts):
@@ -145,10 +146,9 @@ def draw(means, model, trained_length):
 
 
 @torch.no_grad()
-def speed(device="cpu", lengths=(4096, 8192), sizes=SMOLLM_135M, rounds=2, steps=16):
+def speed(device="cpu", lengths=(4096, 8192), sizes=SMOLLM_135M, rounds=2, steps=16, dtype="float32"):
     """A random Llama reads a prompt and then decodes, stock and extended. With no rounds, it gives only the memory."""
     torch.manual_seed(0)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
     with torch.device(device):
         stock = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=dtype).eval()
     extended = _sharing_weights(stock)
@@ -208,6 +208,7 @@ def main(arguments=None):
     parser.add_argument("part", choices=("quality", "report", "speed"))
     parser.add_argument("--model", default=MODEL, help="a Hub id or a folder")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--times", type=float, nargs="+", default=[2, 4], help="lengths, in trained lengths")
     parser.add_argument("--methods", nargs="+", default=list(METHODS), help="or extend:WINDOW:FARTHEST[:blunt]")
     parser.add_argument("--texts", nargs="+", choices=("prose", "code"), default=["prose"])
@@ -223,7 +224,7 @@ def main(arguments=None):
     transformers.logging.disable_progress_bar()
     if arguments.part == "speed":
         lengths = [round(times * SMOLLM_135M["max_position_embeddings"]) for times in arguments.times]
-        speed(arguments.device, lengths, rounds=arguments.rounds)
+        speed(arguments.device, lengths, rounds=arguments.rounds, dtype=arguments.dtype)
     else:
         {"quality": quality, "report": report}[arguments.part](arguments)
 

@@ -139,7 +139,7 @@ def main():
     if find_spec("transformers"):
         from . import context
 
-        context.speed("cuda", (8192, 16_384, 32_768), context.WIDE, rounds=4)
+        context.speed("cuda", (8192, 16_384, 32_768), context.WIDE, rounds=4, dtype="bfloat16")
     one_token = entrants(Setting("1 token", torch.bfloat16, device="cuda"), {"ropekit": ropekit})["ropekit"]
     print(f"\nLaunches for one token: {launches(one_token)}")
 

@@ -8,6 +8,7 @@ from ropekit import KVCache, RMSNorm, Rope, rotate
 from tests import oracle
 from tests.cases import CASES
 from tests.runners import assert_near, position_gradient
+from tests.sweeps import sampled
 
 jax = pytest.importorskip("jax", reason="needs JAX")
 jnp = jax.numpy
@@ -18,7 +19,7 @@ X = np.random.default_rng(0).uniform(-2, 2, (4, 8, 4, 8)).astype(np.float32)
 IDS = np.arange(32).reshape(4, 8) * 60_000_001
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", sampled(CASES, 5, key=str), ids=str)
 def test_jax_keeps_the_promise(case):
     """In the default 32-bit mode unless the case is float64. Integer arguments are traced where they fit."""
     xs = case.inputs()[1]

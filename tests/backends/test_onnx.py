@@ -11,6 +11,7 @@ from ropekit.scaling import Yarn
 from tests import oracle
 from tests.cases import CASES
 from tests.runners import arguments, assert_near, tensor
+from tests.sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -41,7 +42,7 @@ def export(fn, inputs, shapes=None, **options):
     return [node.op_type for node in model.graph.node], run
 
 
-@pytest.mark.parametrize(("opset", "layout"), [(None, "bhsd"), (23, "bhsd"), (23, "bshd")])
+@pytest.mark.parametrize(("opset", "layout"), sampled([(None, "bhsd"), (23, "bhsd"), (23, "bshd")], 99, [(23, "bhsd")]))
 def test_an_export_has_dynamic_batch_and_length_and_is_exact_at_any_position(opset, layout):
     rope = Rope(64, 500_000, scaling=Yarn(4, 1024))
 
@@ -88,7 +89,7 @@ EXPORTED = (
 )
 
 
-@pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.parametrize("name", sampled(EXPORTED, 4))
 def test_exported_cases_keep_the_promise(name):
     (case,) = (case for case in CASES if case.name == name)
     xs = case.inputs()[1]

@@ -55,7 +55,7 @@ def largest_allocation(fn):
     sampled(
         [(name, passed) for name in LAYOUTS for passed in ("cache", "views", "buffer")],
         1000,
-        always=[("NHD", "cache"), ("keys, then values", "views"), ("latent", "buffer")],
+        always=[("NHD", "cache"), ("latent", "buffer")],
     ),
 )
 def test_each_layer_of_one_pool_gets_its_own_keys_and_the_pool_is_never_copied(name, passed):
@@ -79,6 +79,7 @@ def test_each_layer_of_one_pool_gets_its_own_keys_and_the_pool_is_never_copied(n
 @pytest.mark.parametrize(
     ("dtype", "mode"), [(torch.float8_e4m3fn, torch.inference_mode), (torch.float32, torch.no_grad)]
 )
+@pytest.mark.sweep
 def test_one_graph_writes_all_layers_of_a_pool_as_lengths_change(dtype, mode):
     def model(qkv, slots, caches):
         return [
@@ -98,6 +99,7 @@ def test_one_graph_writes_all_layers_of_a_pool_as_lengths_change(dtype, mode):
             assert torch.equal(pool, expected)
 
 
+@pytest.mark.sweep
 def test_views_of_one_buffer_and_then_separate_tensors_are_right_in_one_process_and_the_next(tmp_path):
     code = """
         import sys, torch

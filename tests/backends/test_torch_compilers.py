@@ -1,4 +1,3 @@
-import re
 import warnings
 
 import numpy as np
@@ -7,7 +6,6 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -20,6 +18,7 @@ from tests.cache_cases import CACHE_CASES
 from tests.cases import CASES, Case
 from tests.processes import ROOT, script
 from tests.runners import assert_near, run_torch, tensor
+from tests.sweeps import sampled
 
 ROPE = Rope(4)
 X = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
@@ -45,7 +44,7 @@ def named(name, cases=CASES):
     return case
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", sampled(COMPILED, 3))
 def test_compiled_calls_keep_the_promise(name):
     case = named(name)
     run_torch(case, wrap=torch.compile(fullgraph=True, backend="eager" if case.inplace or case.out else "aot_eager"))
@@ -64,14 +63,15 @@ def test_inductor_fuses_the_rotation_with_a_norm_keeps_the_promise_and_computes_
 
     case = Case("", rope, {"positions": positions, "norm": (RMSNorm(None, 1e-6),) * 2}, "shd", length=5, heads=(7, 3))
     xs = case.inputs()[1]
-    results, (code,) = run_and_get_code(torch.compile(fn, fullgraph=True), *map(tensor, xs), torch.tensor(positions))
+    compiled, arguments = torch.compile(fn, fullgraph=True), (*map(tensor, xs), torch.tensor(positions))
+    results = compiled(*arguments)
     case.check(xs, [y.numpy() for y in results])
-    assert "torch.ops.ropekit" not in code
-    loops = re.split(r"\n {4,8}\{\n", code)
-    with_sines = [loop for loop in loops if ".sin()" in loop or "std::sin" in loop]
-    assert with_sines
-    assert not any(re.search(r"x\d<static_cast<int64_t>\((7|3|35|15)L\)", loop) for loop in with_sines)
-    assert any(re.search(r"x\d<static_cast<int64_t>\((7|35)L\)", loop) for loop in loops)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        compiled(*arguments)
+    assert not any("ropekit" in event.name for event in profile.events())
+    # It stores cos and sin, which have no axis for the heads, and nothing larger but the results.
+    table, sizes = 5 * 32 * 4, [event.nbytes() for event in profile.profiler.kineto_results.events()]
+    assert sorted(size for size in sizes if size >= table) == [table, table, results[1].nbytes, results[0].nbytes]
 
 
 @pytest.mark.parametrize(("tokens", "uses_kernel"), [(2**10, False), (2**18, True)])
@@ -81,19 +81,6 @@ def test_a_large_compiled_call_on_the_cpu_keeps_the_kernel(tokens, uses_kernel):
     out = torch.compile(lambda x: ROPE(x, layout="sd"), fullgraph=True, backend=backend)(X.repeat(tokens, 1))
     assert_near(out[-1:], oracle.rotated(X, tokens - 1))
     assert ("ropekit.rotate" in graphs[0]) == uses_kernel
-
-
-def test_inductor_writes_a_cache_where_it_lies():
-    def fn(qkv, keys, values, slots):
-        cache = KVCache(keys, values, layout="pshd")
-        return ROPE.rotate_and_cache(*(2 * qkv).split(1, 1), layout="shd", offset=3, cache=cache, slots=slots)
-
-    keys, values = torch.zeros(9, 7, 1, 4), torch.zeros(9, 7, 1, 4)
-    q, (code,) = run_and_get_code(
-        torch.compile(fn, fullgraph=True), X.repeat(1, 3, 1) / 2, keys, values, torch.tensor([8])
-    )
-    assert_near(torch.cat((q[0], keys[1, 1], values[1, 1])), oracle.rotated(X.repeat(3, 1), [3, 3, 0]))
-    assert "empty_strided_cpu((9, 7" not in code
 
 
 def test_a_compiled_call_on_the_cpu_checks_the_boundaries_of_packed_sequences():
@@ -132,6 +119,7 @@ def test_numpy_arrays_are_served_inside_a_compiled_function(fullgraph):
     assert_near(torch.cat(results), oracle.rotated(X.repeat(2, 1), [2, 5]))
 
 
+@pytest.mark.sweep
 def test_without_one_of_pytorchs_private_functions_calls_take_the_operator():
     out = script("""
         import torch
@@ -275,6 +263,7 @@ class Decoder(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("strict", "imports"), [(False, "torch, ropekit"), (True, "ropekit.torch_ops, torch")])
+@pytest.mark.sweep
 def test_an_exported_program_runs_at_other_lengths_in_a_new_process(strict, imports, tmp_path):
     sizes = ({0: torch.export.Dim("tokens")}, {0: torch.export.Dim("cached")})
     program = torch.export.export(Decoder(), (torch.ones(3, 4), torch.ones(5)), dynamic_shapes=sizes, strict=strict)

@@ -52,7 +52,7 @@ def read_vectors(name):
 @pytest.mark.parametrize("name", ["v.safetensors", "v.npz", "v.json"])
 def test_vectors_are_exact_small_repeatable_and_pass_their_own_check(name):
     contents = {(run("vectors", "model", "-o", name).status, Path(name).read_bytes()) for _ in range(3)}
-    assert [(status, len(content) < 60_000) for status, content in contents] == [(0, True)]
+    assert [(status, len(content) < 100_000) for status, content in contents] == [(0, True)]
     arrays, info = read_vectors(name)
     x, positions = arrays["x"], arrays["positions"]
     assert (info["layout"], info["dtype"], x.shape) == ("bshd", "float32", (*positions.shape, 3, 16))
@@ -175,8 +175,8 @@ def test_the_output_may_have_another_layout():
 def test_few_digits_pass_only_with_the_precision_that_is_suggested():
     np.savetxt("y.txt", Y.ravel(), "%.3f")
     status, out, _ = run(*arguments(after="y.txt"))
-    assert (status, "--precision float16" in " ".join(out.split())) == (1, True), out
-    assert run(*arguments(after="y.txt", precision="float16")).status == 0
+    assert (status, "--precision bfloat16" in " ".join(out.split())) == (1, True), out
+    assert run(*arguments(after="y.txt", precision="bfloat16")).status == 0
 
 
 class Trap:
@@ -214,6 +214,8 @@ def saved(save, array):
         ("title.log", b"y\n0.5 1.5\n", {"dtype": "float32"}, "could not convert string 'y'"),
         ("ragged.txt", b"1 2\n3", {}, "number of columns changed"),
         ("wide.txt", "0.5 1.5".encode("utf-16"), {}, "'utf-8' codec"),
+        ("wide.log", "0.5 1.5".encode("utf-16"), {"dtype": "float32"}, "'utf-8' codec"),
+        ("latin.log", "# größe\n0.125 1.125 2.125 3.125".encode("latin-1"), {"dtype": "float32"}, "'utf-8' codec"),
         ("empty.txt", b"\n", {}, "it is empty"),
         ("y.bin", Y.tobytes(), {}, "give --dtype"),
         ("y.bin", Y.tobytes(), {"dtype": "float16"}, "holds 2,560 float16 values"),

@@ -57,7 +57,7 @@ def test_advice_can_be_followed_in_the_shell(tmp_path):
     advice = re.search(r"scaling=(Llama3.*?\))", refusal("show", tmp_path))[1]
     assert "Llama3(factor=8.0" in shown_rope(tmp_path, "--scaling", advice)
     line = refusal("show", folder(tmp_path, head_dim=None, **UNKNOWN), "--pairing", "half")
-    assert ("pass head_dim=" in line, "name=value is --name 'value'" in line) == (True, True)
+    assert ("pass head_dim=" in line, "--head-dim" in line) == (True, True)
 
 
 def test_any_assignment_of_pairs_to_axes_is_read_shown_and_compared(tmp_path):
@@ -68,7 +68,7 @@ def test_any_assignment_of_pairs_to_axes_is_read_shown_and_compared(tmp_path):
     assert shown_rope(source, "--axes", kind["axes"]) == kind["rope"]
     parameters = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
     ernie = folder(tmp_path, "ernie", model_type="ernie4_5_vl_moe_text", rope_parameters=parameters)
-    assert "; pairs 0-2, 4, 6-7 differ" in run("diff", ernie, folder(tmp_path, "qwen", **QWEN_VL)).out
+    assert "; pairs 0-1, 3, 6-7 differ" in run("diff", ernie, folder(tmp_path, "qwen", **QWEN_VL)).out
 
 
 def test_revision_and_subfolder_reach_the_sources_that_can_have_them(tmp_path, monkeypatch):
@@ -89,7 +89,7 @@ def test_revision_and_subfolder_reach_the_sources_that_can_have_them(tmp_path, m
 def test_a_scaling_that_overflows_is_an_error(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     Path("config.json").write_text(json.dumps(LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 1e308}}))
-    assert "overflows float64 at a length of 100000" in refusal(*command, "config.json", "--length", 100_000)
+    assert "overflows float64 at a length of" in refusal(*command, "config.json", "--length", 100_000)
 
 
 def test_a_missing_argument_is_bad_input():

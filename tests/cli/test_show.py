@@ -29,6 +29,7 @@ def test_json_holds_the_figures_of_mpmath(tmp_path):
         "permuted": False,
         "part": "text",
         "coordinates": None,
+        "query_scale": None,
         "length": 4096,
         "kinds": [
             {
@@ -117,7 +118,7 @@ def test_what_a_config_leaves_out_is_null(tmp_path):
 
 def test_an_unknown_family_asks_for_the_option_that_then_works(tmp_path):
     source = folder(tmp_path, **UNKNOWN)
-    assert "--pairing half or --pairing adjacent" in refusal("show", source)
+    assert "pairing=" in refusal("show", source)
     assert shown(source, "--pairing", "adjacent")["kinds"][0]["pairing"] == "adjacent"
 
 

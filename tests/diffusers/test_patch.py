@@ -57,6 +57,7 @@ def results(model, name=FLUX):
 
 
 @functools.cache
+@torch.enable_grad()
 def stock_results(name=FLUX):
     return results(fresh(name), name)
 

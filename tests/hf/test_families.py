@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ropekit import hf
 from tests.hf.small import distance, outputs, shared_model, small_model, tokens
 from tests.hf.spy import fused_norms, kernel_calls
+from tests.sweeps import sampled
 
 DRIFTING = """
 afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bitnet cohere cohere2 cohere2_moe cwm
@@ -37,7 +38,7 @@ CAUSAL = [family for family in FAMILIES if family in MODEL_FOR_CAUSAL_LM_MAPPING
 ROUNDING = 1e-5
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES, 3, always=["llama", "qwen3", "deepseek_v3", "ergo", "gptj"]))
 def test_a_family_keeps_its_logits_and_loses_its_drift(family):
     model = copy.deepcopy(shared_model(family))
     stock = outputs(model)

@@ -169,6 +169,7 @@ def test_patching_reaches_a_model_that_has_run_compiled(model):
     assert_stock(compiled, stock)
 
 
+@pytest.mark.sweep
 def test_a_model_trains_under_inductor():
     model, stock = (small_model(num_hidden_layers=1) for _ in range(2))
     hf.patch(model)

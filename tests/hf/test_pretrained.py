@@ -14,8 +14,8 @@ from tests.hf.hub import SMOL, TEXT, pretrained
     ("name", "auto"),
     [
         (SMOL, AutoModelForCausalLM),
-        ("EleutherAI/pythia-70m", AutoModelForCausalLM),
-        ("answerdotai/ModernBERT-base", AutoModelForMaskedLM),
+        pytest.param("EleutherAI/pythia-70m", AutoModelForCausalLM, marks=pytest.mark.sweep),
+        pytest.param("answerdotai/ModernBERT-base", AutoModelForMaskedLM, marks=pytest.mark.sweep),
     ],
 )
 @torch.no_grad()

@@ -206,6 +206,7 @@ def test_arrays_that_touch_forbidden_pages_are_not_overrun(dtype, pairing, at_en
         assert all((out == x).all() for out in outs)
 
 
+@pytest.mark.sweep
 def test_processes_that_fill_the_disk_cache_at_once_leave_kernels_that_a_later_one_loads(tmp_path):
     calls = ['large("float32")', 'large("float32")', 'large("float16", "adjacent")']
     with ThreadPoolExecutor(3) as pool:

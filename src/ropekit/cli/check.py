@@ -82,7 +82,6 @@ def save_vectors(model: Model, layer: int | None, length: int | None, layout: st
     check_head_dim(rope.head_dim)
     limit = longest_unscaled(rope) or 0
     length = length or (usual if usual > limit else min(2 * limit, POSITION_LIMIT))
-    rope.for_length(length)  # so that a scaling which overflows is reported for the length that was asked for
     arrays = make_vectors(rope, length, layout, model.description.trained_length)
     x, positions, calls = arrays.values()
     by_token, results = positions if "b" in layout else positions[None], []

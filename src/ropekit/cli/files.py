@@ -31,6 +31,7 @@ _READ_ERRORS = (ValueError, TypeError, AttributeError, EOFError, OverflowError, 
 _FORMAT_ERRORS = (safetensors.SafetensorError, zipfile.BadZipFile, zlib.error)
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_RUN_OF_NUMBERS = re.compile(rb"[-+.,;e0-9\s]{16}")
 _LEAST_BITS = 2**13
 """Read as an integer, any half-precision number above 0.008 is at least this."""
 
@@ -171,8 +172,10 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _unnamed_format(path: Path, content: bytes) -> _Contents:
-    """Text, whatever the file is called, or else raw numbers."""
-    is_text = not _CONTROL_CHARACTER.search(content) and content.decode(errors="ignore").encode() == content
+    """Text, whatever the file is called, or else raw numbers. Text in another encoding than UTF-8 gets an error."""
+    narrow = content[2:].replace(b"\0", b"") if content.startswith((b"\xff\xfe", b"\xfe\xff")) else content
+    is_printable = not _CONTROL_CHARACTER.search(narrow)
+    is_text = is_printable and (narrow.decode(errors="ignore").encode() == narrow or _RUN_OF_NUMBERS.search(narrow))
     return _text(path, content) if is_text else ({"": content}, None)
 
 

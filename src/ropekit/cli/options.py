@@ -194,7 +194,9 @@ def _config_errors() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise CommandError(f"{error} (in the shell, an argument name=value is --name 'value')") from error
+        raise CommandError(
+            f"{error} (in the shell, arguments are options, such as --head-dim and --pairing)"
+        ) from error
     except (ValueError, OSError, ImportError) as error:
         raise CommandError(str(error)) from error
 

@@ -197,4 +197,6 @@ class Proxy:
         self._module, self._norms = module, norms
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("_module", "_norms"):  # `torch.compile` asks for them before they are set
+            raise AttributeError(name)
         return self._norms[name] if name in self._norms else getattr(self._module, name)

@@ -47,7 +47,7 @@ def run(call: Call) -> tuple[Tensor, ...]:
 
 class _InductorArrays(TorchArrays):
     def computed_once(self, table: Tensor) -> Tensor:
-        # Inductor stores the input of this operation. No document promises it, so a test reads the generated code.
+        # Inductor stores the input of this operation. No document promises it, so a test counts the allocations.
         return table.as_strided(table.shape, table.stride())
 
 
