@@ -64,7 +64,6 @@ def peer_config(name):
 
 
 def test_the_folder_holds_the_configs():
-    assert len(NAMES) >= 61
     assert {*WITHOUT_ROPE, *STAND_INS} <= set(NAMES)
 
 

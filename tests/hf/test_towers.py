@@ -70,9 +70,8 @@ def test_the_memory_attention_of_sam_gets_exact_angles_alone(model_type):
     stock = small.model(**small.inputs)
     report = hf.patch(model)
     assert (report.exact, report.fused) == (("memory_attention.rotary_emb",), ())
-    assert (
-        "unusual inputs" if model_type == "edgetam_video" else "not reproduce apply_rotary_pos_emb_2d"
-    ) in report.note
+    reason = "unusual inputs" if model_type == "edgetam_video" else "does not reproduce apply_rotary_pos_emb_2d"
+    assert reason in report.note
     assert distance(small.model(**small.inputs), stock) < ROUNDING
 
 
