@@ -19,12 +19,13 @@ class Distances:
 
     Args:
         trained_length: Queries before this position attend as ever.
-        window: Distances below it stay true. By default half the trained length, or `farthest` if that is less.
-        farthest: The largest distance that a later query sees, below `trained_length`. By default `window`.
+        window: Distances below it stay true. By default a quarter of the trained length, at most `farthest`.
+        farthest: The largest distance that a later query sees, below `trained_length`. By default half of that,
+            and at least `window`.
         sharpen: Multiplies each later query by `log(i + 1) / log(T)`, so that more keys do not thin its attention out.
 
     >>> Distances(2048)
-    Distances(trained_length=2048, window=1024, farthest=1024, sharpen=True)
+    Distances(trained_length=2048, window=512, farthest=1024, sharpen=True)
     """
 
     trained_length: int
@@ -38,10 +39,10 @@ class Distances:
         trained_length = integer("trained_length", trained_length, 2)
         farthest = None if farthest is None else integer("farthest", farthest, 1)
         if window is None:
-            window = min(trained_length // 2, farthest or trained_length)
+            window = min(max(trained_length // 4, 1), farthest or trained_length)
         window = integer("window", window, 1)
         if farthest is None:
-            farthest = window
+            farthest = max(trained_length // 2, window)
         if not window <= farthest < trained_length:
             raise ValueError(
                 f"window <= farthest < trained_length must hold, got {window}, {farthest} and {trained_length}"

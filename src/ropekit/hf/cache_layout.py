@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..patching.probe import evaluating
 from ..patching.report import PatchError
 from ..rope import Rope
 from ..scaling import DynamicNTK, Frequencies, LongRope
@@ -183,19 +184,13 @@ def _probe(text: TextModel, distance: int, device: torch.device) -> Any:
     positions = torch.tensor([0, distance], device=device).repeat_interleave(_PROBE_TOKENS)[:, None]
     # transformers has renamed this argument, and older releases ignore the new name in silence.
     argument = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
-    in_training = [module for module in decoder.modules() if module.training]
     try:
         # Ordinary tokens, from the middle of the vocabulary. A padding token's keys could be all zeros.
         ids = text.config.vocab_size // 2 + torch.arange(_PROBE_TOKENS, device=device)
-        for module in in_training:  # dropout would make the rows differ
-            module.training = False
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with evaluating(decoder, device):
             decoder(input_ids=ids.repeat(2)[:, None], position_ids=positions, use_cache=True, **{argument: cache})
     except Exception as error:  # the model's code may fail in any way
         raise PatchError(f"the model failed on the tokens that show how it caches its keys: {error!r}") from error
-    finally:
-        for module in in_training:
-            module.training = True
     return cache
 
 

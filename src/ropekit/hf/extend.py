@@ -22,6 +22,7 @@ from transformers.masking_utils import causal_mask_function
 
 from ..backends.torch.attend import Attention, attend
 from ..distances import Distances
+from ..patching.probe import evaluating
 from ..patching.report import PatchError, Report
 from ..rope import Rope
 from ..scaling import Frequencies
@@ -295,21 +296,17 @@ def _probe(text: TextModel, position: int) -> list[_Call]:
 
     AttentionInterface.register(_PROBE, attention)
     AttentionMaskInterface.register(_PROBE, mask)
-    name, in_training = text.config._attn_implementation, [module for module in decoder.modules() if module.training]
+    name = text.config._attn_implementation
     device = torch.device("cpu") if decoder.device.type == "meta" else decoder.device  # as of offloaded weights
     ids = text.config.vocab_size // 2 + torch.arange(4, device=device)[:, None]  # not padding tokens
     try:
         text.config._attn_implementation = _PROBE
-        for module in in_training:
-            module.training = False
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with evaluating(decoder, device):
             decoder.forward(input_ids=ids, position_ids=torch.full_like(ids, position), use_cache=False)
     except Exception as error:  # the model's code may fail in any way
         raise PatchError(f"the model needs its own attention function or mask: {error!r}") from error
     finally:
         text.config._attn_implementation = name
-        for module in in_training:
-            module.training = True
     return calls
 
 

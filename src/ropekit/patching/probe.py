@@ -23,6 +23,20 @@ def on_cpu() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For running a real model on a few tokens, without dropout, gradients or autocast."""
+    in_training = [module for module in model.modules() if module.training]
+    try:
+        for module in in_training:
+            module.training = False
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for module in in_training:
+            module.training = True
+
+
 def random(*shape: int, seed: int = 0) -> Tensor:
     """Normal float32 numbers that do not disturb the program's own random state."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)

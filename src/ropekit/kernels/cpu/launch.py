@@ -22,7 +22,7 @@ from .llvm import F64, I64, Word, function, require, word_step
 _STREAM_BYTES = 2**24
 """An output this large would not stay in the caches. Writing past them saves reading each line first."""
 _WEIGHT_GRAD_TOKENS, _WEIGHT_GRAD_ROWS = 16, 256
-REFUSED, DONE, OUT_OF_MEMORY = 0, -1, -2
+DONE, OUT_OF_MEMORY = -1, -2  # 0 is the gate's refusal
 
 
 class Kernel:
