@@ -22,6 +22,8 @@ from .scaling import Scaling, head_frequencies
 X = TypeVar("X")
 Norms: TypeAlias = tuple[RMSNorm | None, ...] | None
 
+_TABLE_PLANS = {"half": Plan("half", 0), "adjacent": Plan("adjacent", 0)}
+
 
 class _Plans(NamedTuple):
     forward: Plan
@@ -503,6 +505,12 @@ def rotate(
     >>> rotate(np.array([[1.0, 2.0]]), cos=np.array([[0.0]]), sin=np.array([[1.0]]), layout="sd")
     array([[-2.,  1.]])
     """
+    is_plain = type(rotary_start) is int and not rotary_start and not inplace and out is None and type(pairing) is str
+    is_plain = is_plain and pairing in _TABLE_PLANS and (norm is None or (type(norm) is RMSNorm and len(xs) == 1))
+    if is_plain and xs and type(xs[0]) is not np.ndarray and hasattr(xs[0], "is_cuda"):
+        results = backends.torch.try_with_tables(xs, cos, sin, _TABLE_PLANS[pairing], layout, norm)
+        if results is not None:
+            return results[0] if len(xs) == 1 else results
     if cos is None or sin is None:
         raise TypeError("cos and sin must be arrays, got None")
     # `index` makes a compiler's symbolic int a constant, which the plan's text needs.

@@ -69,8 +69,9 @@ class _Norms(NamedTuple):
     head_dim: int
     tables: tuple[tuple[int, int], ...]
     """The numbers of axes and of pairs that the tables may have."""
-    settings: tuple[tuple[bool, str, Any], ...]
-    """`(is of the config, name, value)` for the settings that `forward` reads, which may send it another way."""
+    settings: frozenset[tuple[str, Any]]
+    """The attributes that `forward` reads, which may send it another way."""
+    config_settings: frozenset[tuple[str, Any]]
 
 
 class _Fusion(NamedTuple):
@@ -181,7 +182,7 @@ def _patched_method(stock: type, name: str, kernels: Mapping[str, Function], cod
         if not is_unchanged(code):
             return getattr(stock, name)(self, *args, **kwargs)
         if found and not is_dynamo_compiling():  # a compiler fuses the norm by itself
-            proxy = _proxy(self, found, _named(parameters, args, kwargs))
+            proxy = _proxy(self, found, _named(parameters, args, kwargs) if args else kwargs)
             if proxy is not None:
                 return skipping(proxy, *args, **kwargs)
         return rotating(self, *args, **kwargs)
@@ -211,11 +212,11 @@ def _with_globals(function: Any, names: Mapping[str, Any]) -> Any:
 
 
 def _named(parameters: Sequence[str], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    return {**{parameters[index]: value for index, value in enumerate(args)}, **kwargs} if args else kwargs
+    return dict(zip(parameters, args, strict=False), **kwargs)
 
 
 def _inputs(given: Arguments) -> tuple[Tensor, ...]:
-    return tuple([given[name] for name in _INPUTS if given.get(name) is not None])
+    return tuple([given[name] for name in _INPUTS if name in given and given[name] is not None])
 
 
 def _tables(given: Arguments) -> Any:
@@ -224,21 +225,19 @@ def _tables(given: Arguments) -> Any:
     return given["freqs_cis"] if "freqs_cis" in given else (given["cos"], given["sin"])
 
 
-def _kind(function: str, given: Arguments) -> Kind:
-    """The call without its numbers of rows, heads and tokens."""
-    tables = _tables(given)
-    shapes = [x.shape for x in (*_inputs(given), tables if isinstance(tables, Tensor) else tables[0])]
-    # `int` makes a compiler's symbolic size a constant.
-    return function, given.get("unsqueeze_dim"), tuple([(len(shape), int(shape[-1])) for shape in shapes])
+def _kind(function: str, given: Arguments, xs: tuple[Tensor, ...], tables: Any) -> Kind:
+    """The call without its numbers of rows, heads and tokens. `int` makes a compiler's symbolic size a constant."""
+    q, k, table = xs[0].shape, xs[-1].shape, (tables[0] if type(tables) is tuple else tables).shape
+    sizes = len(xs), len(q), int(q[-1]), len(k), int(k[-1]), len(table), int(table[-1])
+    return function, given.get("unsqueeze_dim"), sizes
 
 
-def _rotated(given: Arguments, rotation: Rotation, layout: str) -> Any:
+def _rotated(xs: tuple[Tensor, ...], tables: Any, rotation: Rotation, layout: str) -> Any:
     """The kernel's result for the arguments of a rotation function, or None if their sizes do not fit."""
-    xs, axis = _inputs(given), layout.index("s")
-    batch, tokens = xs[0].shape[0] if axis else 1, xs[0].shape[axis]
-    if xs[-1].shape[axis] != tokens or (axis and xs[-1].shape[0] != batch):
+    q, k, axis = xs[0].shape, xs[-1].shape, layout.index("s")
+    if q[axis] != k[axis] or (axis and q[0] != k[0]):
         return None
-    pairs = fitted(rotation, pairs_of(rotation, _tables(given)), batch, tokens)
+    pairs = fitted(rotation, pairs_of(rotation, tables), q[0] if axis else 1, q[axis])
     return None if pairs is None else run_kernel(rotation, xs, pairs, layout)
 
 
@@ -247,8 +246,9 @@ def _replacement(name: str, own: Function, rotations: Mapping[Kind, tuple[Rotati
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         given = _named(parameters, args, kwargs)
-        found = rotations.get(_kind(name, given))
-        result = None if found is None else _rotated(given, *found)
+        xs, tables = _inputs(given), _tables(given)
+        found = rotations.get(_kind(name, given, xs, tables))
+        result = None if found is None else _rotated(xs, tables, *found)
         return own(*args, **kwargs) if result is None else result
 
     return rotate
@@ -257,9 +257,10 @@ def _replacement(name: str, own: Function, rotations: Mapping[Kind, tuple[Rotati
 def _proxy(module: Any, found: _Norms, given: Arguments) -> Proxy | None:
     """None if this call may take another way through `forward` than the one that was compared."""
     state, x, tables = vars(module), given.get("hidden_states"), given.get("position_embeddings")
-    for is_of_config, name, value in found.settings:
-        if (vars(state["config"]) if is_of_config else state).get(name) != value:
-            return None
+    if not state.items() >= found.settings or (
+        found.config_settings and not vars(state["config"]).items() >= found.config_settings
+    ):
+        return None
     if x is None or tables is None or x.ndim + 1 != len(found.layouts[0][1]):
         return None
     rotation, children = found.rotation, state["_modules"]
@@ -277,11 +278,17 @@ def _proxy(module: Any, found: _Norms, given: Arguments) -> Proxy | None:
 def _skipping_globals(forward: Function) -> dict[str, Any]:
     """The globals for a `forward` whose `self` is a `Proxy`: its queries and keys are rotated already."""
 
-    def skip(parameters: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        xs = _inputs(_named(parameters, args, kwargs))
-        return xs[0] if len(xs) == 1 else xs
+    def skipping(own: Function) -> Function:
+        parameters = _parameters(own)
+        count = sum(name in _INPUTS for name in parameters)
 
-    names = {name: partial(skip, _parameters(own)) for name, own in _called(forward).items()}
+        def skip(*args: Any, **kwargs: Any) -> Any:
+            xs = _inputs(_named(parameters, args, kwargs)) if kwargs else args[:count]
+            return xs[0] if len(xs) == 1 else xs
+
+        return skip
+
+    names = {name: skipping(own) for name, own in _called(forward).items()}
     interface = wrapped_functions(forward)[-1].__globals__.get("ALL_ATTENTION_FUNCTIONS")
     return names | {"ALL_ATTENTION_FUNCTIONS": _Interface(interface)}
 
@@ -307,6 +314,13 @@ class _Call(NamedTuple):
     result: Any
     sources: tuple[tuple[str, Tensor] | None, ...]
     """For each input that is a submodule's untouched result, perhaps reshaped: the submodule's name and that result."""
+
+    @property
+    def kind(self) -> Kind:
+        return _kind(self.function, self.given, _inputs(self.given), _tables(self.given))
+
+    def is_reproduced(self, rotation: Rotation, layout: str) -> bool:
+        return agree(_rotated(_inputs(self.given), _tables(self.given), rotation, layout), self.result)
 
 
 class _Run(NamedTuple):
@@ -414,13 +428,13 @@ def _fit(runs: Sequence[_Run]) -> tuple[tuple[Kind, tuple[Rotation, str]], ...]:
     by_kind, found = defaultdict(list), []
     for run in runs:
         for call in run.calls:
-            by_kind[_kind(call.function, call.given), run.sample].append(call)
+            by_kind[call.kind, run.sample].append(call)
     for (kind, sample), calls in by_kind.items():
         layouts = {3: ["shd"], 4: ["bhsd", "bshd"]}.get(_inputs(calls[0].given)[0].ndim, [])
         options = product((False, True), ("half", "adjacent", "regrouped"), (1, -1), (False, True), layouts)
         for skips_prefix, pairing, sign, trailing, layout in options:
             rotation = Rotation(sample.form, pairing, sign, trailing, sample.blocks, skips_prefix)
-            if all(agree(_rotated(call.given, rotation, layout), call.result) for call in calls):
+            if all(call.is_reproduced(rotation, layout) for call in calls):
                 found.append((kind, (rotation, layout)))
                 break
     return tuple(dict(found).items())
@@ -429,7 +443,7 @@ def _fit(runs: Sequence[_Run]) -> tuple[tuple[Kind, tuple[Rotation, str]], ...]:
 def _find_norms(twin: Any, runs: Sequence[_Run], rotations: Mapping[Kind, tuple[Rotation, str]]) -> _Norms | None:
     layouts, found, shapes = {}, set(), set()
     for run in runs:
-        tables, fits = run.arguments.get("position_embeddings"), [rotations.get(_kind(*call[:2])) for call in run.calls]
+        tables, fits = run.arguments.get("position_embeddings"), [rotations.get(call.kind) for call in run.calls]
         for call, fit in zip(run.calls, fits, strict=True) if all(fits) and isinstance(tables, tuple) else ():
             for x, source in zip(_inputs(call.given), call.sources, strict=True):
                 if source is None or fit is None or not agree(_tables(call.given), tables):
@@ -442,12 +456,11 @@ def _find_norms(twin: Any, runs: Sequence[_Run], rotations: Mapping[Kind, tuple[
     if len(found) != 1 or not any(norms.fuses(getattr(twin, name)) for name in layouts):
         return None
     names = {name for function in wrapped_functions(type(twin).forward) for name in function.__code__.co_names}
-    settings = [
-        (is_of_config, name, value)
-        for is_of_config, owner in ((False, twin), (True, getattr(twin, "config", twin)))
-        for name, value in vars(owner).items()
-        # Every layer has its own index, and layers are to share a class.
-        if name in names - {"layer_idx", "training"} and isinstance(value, bool | int | float | str | None)
-        if not (is_of_config and owner is twin)
-    ]
-    return _Norms(tuple(layouts.items()), *found.pop(), tuple(sorted(shapes)), tuple(settings))
+    names -= {"layer_idx", "training"}  # every layer has its own index, and layers are to share a class
+
+    def settings(owner: Any) -> frozenset[tuple[str, Any]]:
+        read = {name: value for name, value in getattr(owner, "__dict__", {}).items() if name in names}
+        return frozenset(item for item in read.items() if isinstance(item[1], bool | int | float | str | None))
+
+    own, of_config = settings(twin), settings(vars(twin).get("config"))
+    return _Norms(tuple(layouts.items()), *found.pop(), tuple(sorted(shapes)), own, of_config)

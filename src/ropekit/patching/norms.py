@@ -3,8 +3,9 @@
 Nothing is decided for good when a model is patched, since the module can be hooked, wrapped or replaced at any time.
 """
 
-from copy import copy
+from collections.abc import ItemsView
 from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,7 @@ from .subclass import Code, code_of, is_stock, is_unchanged
 
 # PyTorch has no public way to ask for hooks. These are the eight collections that `Module.__call__` itself looks at.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_in = itemgetter(*_HOOKS)
 _GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 _PLAIN = (nn.Parameter, Tensor)  # a subclass is a shard or a quantised weight
@@ -28,19 +30,20 @@ class _Finding(NamedTuple):
     """A module's formula, and all that it depends on."""
 
     form: tuple[Any, ...]
-    """The module's class, its weight's shape, and the number of axes and features of its input."""
-    state: dict[str, Any]
-    """A copy of the module's attributes, hooks included, without its parameters."""
+    """The module's class, its number of attributes, its weight's shape, and its input's axes and features."""
+    settings: ItemsView[str, Any]
     code: Code
     formula: tuple[float, bool] | None
     """`eps` and `add_one`, or None if the module is no RMS norm."""
+    latest: list[RMSNorm]
+    """The latest result, kept if its weight is a parameter. Making it anew would slow a step of one token."""
 
 
 _FINDINGS: WeakKeyDictionary[nn.Module, _Finding] = WeakKeyDictionary()
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any([getattr(module, name) for name in _HOOKS]) or any(_GLOBAL_HOOKS)
+    return any(_hooks_in(vars(module))) or any(_GLOBAL_HOOKS)
 
 
 def fuses(module: Any) -> bool:
@@ -56,22 +59,30 @@ def as_rms_norm(module: Any, x: Tensor, across_heads: bool) -> RMSNorm | None:
 
     It is None under `torch.compile` and other tracers: they should see the module, and a compiler fuses it anyway.
     """
-    if is_watched() or module is None or type(x) is not Tensor or any(_GLOBAL_HOOKS):
+    if is_watched() or not isinstance(module, nn.Module) or type(x) is not Tensor:
         return None
-    state = vars(module).copy()
-    weight = state.pop("_parameters", {}).get("weight")
+    state = module.__dict__
+    if any(_hooks_in(state)) or any(_GLOBAL_HOOKS):
+        return None
+    weight = state["_parameters"].get("weight")
     # Weights in float8 need a cast by the module.
     if weight is not None and (type(weight) not in _PLAIN or weight.itemsize < 2 or weight.device != x.device):
         return None
-    form, found = (type(module), None if weight is None else weight.shape, x.ndim, x.shape[-1]), _FINDINGS.get(module)
-    if found is None or found.form != form or found.state != state or not is_unchanged(found.code):
+    sizes = len(state), len(state["_modules"]), len(state["_buffers"]), tuple(state["_parameters"])
+    form = type(module), sizes, None if weight is None else weight.shape, across_heads, x.ndim, x.shape[-1]
+    found = _FINDINGS.get(module)
+    if found is None or found.form != form or not state.items() >= found.settings or not is_unchanged(found.code):
         if not _is_plain(module):
             return None
-        state = {name: copy(value) for name, value in state.items()}
-        found = _FINDINGS[module] = _Finding(form, state, code_of(type(module)), _formula(module, *form[2:]))
+        settings = {name: value for name, value in state.items() if name not in OF_EVERY_MODULE}.items()
+        found = _FINDINGS[module] = _Finding(form, settings, code_of(type(module)), _formula(module, *form[-2:]), [])
+    if found.latest and found.latest[0].weight is weight:
+        return found.latest[0]
     if found.formula is None:
         return None
-    return RMSNorm(weight, found.formula[0], add_one=found.formula[1], across_heads=across_heads)
+    norm = RMSNorm(weight, found.formula[0], add_one=found.formula[1], across_heads=across_heads)
+    found.latest[:] = [] if type(weight) is Tensor else [norm]
+    return norm
 
 
 def _is_plain(module: Any) -> bool:

@@ -191,12 +191,13 @@ class RotatingNorm:
 class Proxy:
     """Stands in for an attention module during one call, with other norms. Nothing can be assigned to it."""
 
-    __slots__ = ("_module", "_norms")
-
     def __init__(self, module: Any, norms: Mapping[str, RotatingNorm]) -> None:
-        self._module, self._norms = module, norms
+        # Attributes and submodules are copied, since each would otherwise cost two calls of `__getattr__`.
+        copied = {} if is_dynamo_compiling() else module.__dict__ | module._modules
+        self.__dict__.update(copied, _module=module, **norms)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_module", "_norms"):  # `torch.compile` asks for them before they are set
-            raise AttributeError(name)
-        return self._norms[name] if name in self._norms else getattr(self._module, name)
+        return getattr(object.__getattribute__(self, "_module"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(name)

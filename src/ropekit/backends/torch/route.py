@@ -19,6 +19,7 @@ from torch import Tensor, is_grad_enabled
 from ...core.call import NO_SOURCES, Call, Form, Sources, flatten, named_arrays, written
 from ...core.checks import writer_of
 from ...core.plan import Plan
+from ...norm import RMSNorm
 from .. import formula
 from . import autograd, compiled, direct, internals, onnx, operators
 from .internals import is_watched
@@ -40,6 +41,22 @@ def run_plain(
         if new is not None:
             return new or xs
     return run(Call(xs, plan, layout, offset, NO_SOURCES if positions is None else Sources(positions), inplace))
+
+
+def try_with_tables(
+    xs: tuple[Tensor, ...], cos: Any, sin: Any, plan: Plan, layout: str, norm: RMSNorm | None
+) -> tuple[Tensor, ...] | None:
+    """The same for the call that a patched layer makes: with a norm, there is one input. None unless it is quick."""
+    if is_watched() or type(cos) is not Tensor:
+        return None
+    shape, tensors = cos.shape, xs + (cos, sin)  # noqa: RUF005
+    form: Form = plan.text, layout, False, True, xs[0].shape[-1:], shape[2:], shape[-1:], 5, len(shape), 6, len(shape)
+    if norm is not None:
+        if (weight := norm.weight) is None:
+            return None
+        form += ((norm.eps, norm.across_heads, norm.add_one, weight.shape),)
+        tensors += (weight,)
+    return direct.launch(form, tensors, 0, xs, ())
 
 
 def run(call: Call) -> tuple[Tensor, ...]:
