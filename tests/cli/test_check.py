@@ -91,7 +91,7 @@ def test_vectors_show_what_each_kind_of_model_adds(tmp_path, changes, options):
 
 def test_layers_that_differ_ask_for_the_option(tmp_path):
     line = refusal("vectors", folder(tmp_path, "g", **GEMMA), "-o", "v.npz")
-    assert ("pass layer=<index>" in line, "name=value is --name 'value'" in line) == (True, True)
+    assert ("pass layer=<index>" in line, "--layer" in line) == (True, True)
     assert not Path("v.npz").exists()
 
 

@@ -194,7 +194,7 @@ def _config_errors() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise CommandError(f"{error} (here, arguments are options, such as --head-dim and --pairing)") from error
+        raise CommandError(f"{error} (here, arguments are options, such as --layer, --head-dim, --pairing)") from error
     except (ValueError, OSError, ImportError) as error:
         raise CommandError(str(error)) from error
 

@@ -43,7 +43,7 @@ _FINDINGS: WeakKeyDictionary[nn.Module, _Finding] = WeakKeyDictionary()
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(_hooks_in(vars(module))) or any(_GLOBAL_HOOKS)
+    return any([getattr(module, name) for name in _HOOKS]) or any(_GLOBAL_HOOKS)
 
 
 def fuses(module: Any) -> bool:
@@ -62,7 +62,7 @@ def as_rms_norm(module: Any, x: Tensor, across_heads: bool) -> RMSNorm | None:
     if is_watched() or not isinstance(module, nn.Module) or type(x) is not Tensor:
         return None
     state = module.__dict__
-    if any(_hooks_in(state)) or any(_GLOBAL_HOOKS):
+    if any(_hooks_in(state)) or any(_GLOBAL_HOOKS):  # `has_hooks`, in a quicker way that no compiler follows
         return None
     weight = state["_parameters"].get("weight")
     # Weights in float8 need a cast by the module.

@@ -197,7 +197,9 @@ class Proxy:
         self.__dict__.update(copied, _module=module, **norms)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_module"), name)
+        if name == "_module":  # `torch.compile` asks for it before it is set
+            raise AttributeError(name)
+        return getattr(self._module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(name)
