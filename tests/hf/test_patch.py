@@ -374,10 +374,11 @@ def test_a_hook_that_edits_half_precision_tables_in_place_has_its_effect(model):
     assert torch.equal(outputs(model), stock)
 
 
-def test_transformers_4_is_refused_with_the_version_that_is_needed(monkeypatch):
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+@pytest.mark.parametrize("version", ["4.57.1", "5.2.0", "5.16.0.dev0"])
+def test_an_old_transformers_is_refused_with_the_version_that_is_needed(monkeypatch, version):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
     monkeypatch.delitem(sys.modules, "ropekit.hf")
-    with pytest.raises(ImportError, match=r"needs transformers 5\.0 or later, but 4\.57\.1 is installed"):
+    with pytest.raises(ImportError, match=rf"needs transformers 5\.17 or later, but {version} is installed"):
         importlib.import_module("ropekit.hf")
 
 

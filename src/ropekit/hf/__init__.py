@@ -4,10 +4,10 @@ import sys
 
 import transformers
 
-if int(transformers.__version__.partition(".")[0]) < 5:  # checked first, as the imports below fail obscurely on 4.x
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):  # first, as the imports below fail obscurely
     raise ImportError(
-        f"ropekit.hf needs transformers 5.0 or later, but {transformers.__version__} is installed. "
-        'Run: pip install "transformers>=5.0"'
+        f"ropekit.hf needs transformers 5.17 or later, but {transformers.__version__} is installed. "
+        'Run: pip install "transformers>=5.17"'
     )
 
 from ..patching import report as _report
