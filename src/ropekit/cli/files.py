@@ -180,13 +180,13 @@ def _unnamed_format(path: Path, content: bytes) -> _Contents:
 
 
 def _text(path: Path, content: bytes) -> _Contents:
-    text = content.decode("utf-8-sig")
+    text = re.sub(r"(?<!\S)#.*", "", content.decode("utf-8-sig"))  # a comment, but not the end of MSVC's 1.#INF
     # With semicolons, a comma is a decimal one. NumPy then refuses the number, where it would otherwise split it.
-    separator = next((mark for mark in ";," if mark in re.sub("#.*", "", text)), None)
-    lines = [line.partition("#")[0].rstrip(f" \t{separator or ''}") for line in text.splitlines()]
+    separator = next((mark for mark in ";," if mark in text), None)
+    lines = [line.rstrip(f" \t{separator or ''}") for line in text.splitlines()]
     if not any(lines):
         raise ValueError("it is empty")
-    return {"": _Printed(np.loadtxt(lines, delimiter=separator, quotechar='"', ndmin=1))}, None
+    return {"": _Printed(np.loadtxt(lines, comments=None, delimiter=separator, quotechar='"', ndmin=1))}, None
 
 
 def _npy(path: Path, content: bytes) -> _Contents:

@@ -17,6 +17,7 @@ from .. import axes as axes_module
 from .. import scaling as scaling_module
 from ..configs import describe
 from ..configs.description import ConfigError, Description
+from ..configs.sources import SourceError
 from ..core.plan import PAIRINGS
 from ..rope import Rope
 from . import CommandError
@@ -194,7 +195,8 @@ def _config_errors() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise CommandError(f"{error} (here, arguments are options, such as --layer, --head-dim, --pairing)") from error
+        hint = "" if isinstance(error, SourceError) else " (pass options here, such as --layer, --head-dim, --pairing)"
+        raise CommandError(f"{error}{hint}") from error
     except (ValueError, OSError, ImportError) as error:
         raise CommandError(str(error)) from error
 

@@ -18,6 +18,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.gguf)", re.ASCII | re
 _DECISIVE_KEY = re.compile(r"(?<!p)rope|rotary|factor|head_dim|^(model_)?type$")
 
 
+class SourceError(ConfigError):
+    """There is no config to read, so no override can help."""
+
+
 def load(source: Any, revision: str | None, subfolder: str | os.PathLike[str] | None) -> Keys | Path:
     """The keys of a config, or the path of a GGUF file."""
     if not isinstance(revision, str | None):
@@ -25,7 +29,7 @@ def load(source: Any, revision: str | None, subfolder: str | os.PathLike[str] | 
     if not isinstance(subfolder, str | os.PathLike | None):
         raise TypeError(f"subfolder must be a string or a path, got {subfolder!r}")
     if isinstance(source, str) and not source:
-        raise ConfigError("source is an empty string; give a config.json, a model folder or a Hub id")
+        raise SourceError("source is an empty string; give a config.json, a model folder or a Hub id")
     path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(source):
         return _download(source, revision, Path(subfolder).as_posix() if subfolder else None)
@@ -80,7 +84,7 @@ def _download(hub_id: str, revision: str | None, subfolder: str | None) -> Keys:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
-        raise ConfigError(
+        raise SourceError(
             f"{hub_id}: no such file or folder. To read it as a Hub id, run `pip install huggingface_hub`"
         ) from error
     failures = []
@@ -96,7 +100,7 @@ def _download(hub_id: str, revision: str | None, subfolder: str | None) -> Keys:
             repository = f"{hub_id}@{revision}" if revision else hub_id
             return _read(Path(path), "/".join(filter(None, (repository, subfolder, name))))
     cause = failures[0]
-    raise ConfigError(f"{hub_id}: no such file or folder, and the Hub gave no config.json: {cause}") from cause
+    raise SourceError(f"{hub_id}: no such file or folder, and the Hub gave no config.json: {cause}") from cause
 
 
 def _read(path: Path, origin: str) -> Keys:
@@ -104,21 +108,21 @@ def _read(path: Path, origin: str) -> Keys:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{origin}: {error.strerror}. Give a config.json, or a folder that holds one") from error
+        raise SourceError(f"{origin}: {error.strerror}. Give a config.json, or a folder that holds one") from error
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"{origin}: over the limit of {MAX_BYTES >> 20} MiB. Give the model's config.json")
+        raise SourceError(f"{origin}: over the limit of {MAX_BYTES >> 20} MiB. Give the model's config.json")
     try:
         raw = json.loads(data, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+        raise SourceError(f"{origin}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{origin}: byte {error.start} is not UTF-8. Give a config.json saved as UTF-8") from None
+        raise SourceError(f"{origin}: byte {error.start} is not UTF-8. Give a config.json saved as UTF-8") from None
     except RecursionError:
-        raise ConfigError(f"{origin}: the JSON is nested too deeply to be a model's config") from None
+        raise SourceError(f"{origin}: the JSON is nested too deeply to be a model's config") from None
     except ValueError as error:
-        raise ConfigError(f"{origin}: {error}") from None
+        raise SourceError(f"{origin}: {error}") from None
     if not isinstance(raw, dict):
-        raise ConfigError(f"{origin}: holds a {type(raw).__name__}, but a config is a JSON object, {{...}}")
+        raise SourceError(f"{origin}: holds a {type(raw).__name__}, but a config is a JSON object, {{...}}")
     return Keys(origin, raw)
 
 
