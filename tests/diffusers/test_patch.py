@@ -287,6 +287,15 @@ def test_a_rotation_that_is_replaced_after_patching_takes_effect(pickled, monkey
         assert torch.equal(run(pickle.loads(stored) if pickled else model), run(fresh()))
 
 
+def test_an_attention_function_that_is_replaced_after_patching_takes_effect_and_keeps_the_kernel(monkeypatch):
+    model, own = fresh(), transformer_flux.dispatch_attention_fn
+    patch(model)
+    monkeypatch.setattr(transformer_flux, "dispatch_attention_fn", lambda *args, **kwargs: 2 * own(*args, **kwargs))
+    with kernel_calls() as calls:
+        assert distance(run(model), run(fresh())) < ROUNDING
+    assert calls
+
+
 def test_no_tables_and_tables_that_broadcast_go_to_the_stock_code():
     model, x = fresh(), torch.randn(1, 5, 64)
     attn = model.single_transformer_blocks[0].attn

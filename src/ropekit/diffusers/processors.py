@@ -75,7 +75,7 @@ CONVENTIONS = {
 def patched(processor: Any) -> Any:
     """A patched copy of a stock processor, with the same settings. Other models may share the processor itself."""
     stock = stock_class(processor)
-    twin: Any = object.__new__(_subclass(stock, code_of(stock)))
+    twin: Any = object.__new__(_subclass(stock, _code(stock)))
     vars(twin).update(vars(processor) | {_ORIGINAL: processor})
     return twin
 
@@ -94,12 +94,17 @@ def unpatched(processor: Any) -> Any:
 
 def revive(stock: type) -> Any:
     """An empty patched processor, which pickles ask for. It is compared when it first meets its attention module."""
-    processor: Any = object.__new__(_subclass(stock, code_of(stock)))
+    processor: Any = object.__new__(_subclass(stock, _code(stock)))
     setattr(processor, _UNCHECKED, True)
     return processor
 
 
 revive.__module__, revive.__qualname__ = "ropekit.diffusers", "_revive"
+
+
+def _code(stock: type) -> Code:
+    """The code that must stay as it is. Any attention function may be put in: it sees only the rotation's results."""
+    return tuple(entry for entry in code_of(stock) if entry[1] != "dispatch_attention_fn")
 
 
 @cache  # Blocks share one class, so `torch.compile` compiles a repeated block once.
