@@ -15,14 +15,19 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+# A page's examples build on each other, but each of the README's stands alone.
+RUNS = {f"README.md, {i}": [code] for i, code in enumerate(examples(PAGES[0]))}
+RUNS |= {page.name: examples(page) for page in PAGES[1:] if examples(page)}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_pages_examples_run_from_top_to_bottom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
-    for code in examples(page):
-        if "SmolLM2" in code:
-            pretrained()  # skips without the hub
-        exec(compile(code, page.name, "exec"), vars(sys.modules["example"]))
+    for code in RUNS[name]:
+        for model in re.findall(r"HuggingFaceTB/[\w-]+", code):
+            pretrained(model)  # skips without the hub
+        exec(compile(code, name, "exec"), vars(sys.modules["example"]))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
