@@ -230,7 +230,8 @@ def test_torch_compile_gives_the_defined_logits():
 
 
 def test_unpatch_undoes_it_and_patch_does_not(expected):
-    stock, model = shared_model(), extended(extended(distances=Distances(4)))
+    stock = small_model()  # the shared one has hooks once a cache of its has been shifted
+    model = extended(extended(stock, Distances(4)))
     hf.patch(model)
     assert distance(model(IDS).logits, expected) < ROUNDING
     hf.unpatch(model)
