@@ -180,6 +180,13 @@ def test_the_record_keeps_nothing_alive_and_a_stored_cache_needs_no_ropekit():
     assert b"ropekit." not in file.getvalue()
 
 
+def test_a_shifted_cache_is_still_continued_after_unpatch():
+    model, ids = copy.deepcopy(patched()), IDS[:1]
+    cache = hf.shift_cache(model, read(model, ids[:, :-1]), 50)
+    hf.unpatch(model)
+    assert distance(model(ids[:, -1:], **{CACHE: cache}).logits, outputs(stock(), 0, ids)[:, -1:]) < ROUNDING
+
+
 def test_unpatch_leaves_nothing_on_the_model():
     hf.patch(model := stock())
     hf.unpatch(model)

@@ -224,7 +224,7 @@ def _recorded(text: TextModel, model: nn.Module, cache: Any, record: Record) -> 
     moved = not record.assumed or bool(record.positions[..., :1].any())
     if record.padding.numel() and (moved or record.unpadded):
         records.write(cache, record._replace(moved=moved, last_key=None))
-        records.attach(text, model)
+        records.attach(text, model).has_moved_a_cache |= moved
     else:
         records.write(cache, None)
     return cache

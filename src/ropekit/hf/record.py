@@ -173,6 +173,10 @@ def attach(text: TextModel, model: nn.Module) -> "Recorder":
 
 
 def remove(model: nn.Module) -> None:
+    """Takes the hooks off a model that is stock again, unless it needs them to continue a cache that it has moved."""
+    if any(vars(module)[_RECORDER].has_moved_a_cache for module in model.modules() if _RECORDER in vars(module)):
+        attach(TextModel(model), model)
+        return
     for module in model.modules():
         if recorder := vars(module).pop(_RECORDER, None):
             for hook in recorder.hooks:
@@ -233,6 +237,8 @@ def check_rope(cache: Any, ropes: str, decoder: nn.Module) -> None:
 class Recorder:
     """The hooks of one decoder. Pickles of models hold its attributes and name its hooks, so keep both."""
 
+    has_moved_a_cache = False
+
     def __init__(self, decoder: nn.Module) -> None:
         self.name = uuid.uuid4().hex
         self.parameters = tuple(inspect.signature(decoder.forward).parameters)
@@ -247,7 +253,7 @@ class Recorder:
         self.layouts: dict[int, Layout] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"layouts": None}
+        return vars(self) | {"layouts": None, "has_moved_a_cache": False}
 
     def before(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = self._named(args, kwargs)
