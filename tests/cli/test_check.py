@@ -213,6 +213,7 @@ def saved(save, array):
         ("comma.csv", b"0,5;1,5", {}, "could not convert string '0,5'"),
         ("title.log", b"y\n0.5 1.5\n", {"dtype": "float32"}, "could not convert string 'y'"),
         ("msvc.txt", b"0.5\n1.#INF\n", {}, "could not convert string '1.#INF'"),
+        ("returns.txt", b"# y\r0.5\rend\r", {}, "could not convert string 'end'"),
         ("ragged.txt", b"1 2\n3", {}, "number of columns changed"),
         ("wide.txt", "0.5 1.5".encode("utf-16"), {}, "'utf-8' codec"),
         ("wide.log", "0.5 1.5".encode("utf-16"), {"dtype": "float32"}, "'utf-8' codec"),

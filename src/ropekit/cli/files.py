@@ -180,7 +180,7 @@ def _unnamed_format(path: Path, content: bytes) -> _Contents:
 
 
 def _text(path: Path, content: bytes) -> _Contents:
-    text = re.sub(r"(?<!\S)#.*", "", content.decode("utf-8-sig"))  # a comment, but not the end of MSVC's 1.#INF
+    text = re.sub(r"(?<!\S)#[^\r\n]*", "", content.decode("utf-8-sig"))  # a comment, but not MSVC's 1.#INF
     # With semicolons, a comma is a decimal one. NumPy then refuses the number, where it would otherwise split it.
     separator = next((mark for mark in ";," if mark in text), None)
     lines = [line.rstrip(f" \t{separator or ''}") for line in text.splitlines()]
