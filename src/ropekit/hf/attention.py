@@ -182,7 +182,7 @@ def _patched_method(stock: type, name: str, kernels: Mapping[str, Function], cod
         if not is_unchanged(code):
             return getattr(stock, name)(self, *args, **kwargs)
         if found and not is_dynamo_compiling():  # a compiler fuses the norm by itself
-            proxy = _proxy(self, found, _named(parameters, args, kwargs) if args else kwargs)
+            proxy = _proxy(self, found, _named(parameters, args, kwargs))
             if proxy is not None:
                 return skipping(proxy, *args, **kwargs)
         return rotating(self, *args, **kwargs)
@@ -212,11 +212,11 @@ def _with_globals(function: Any, names: Mapping[str, Any]) -> Any:
 
 
 def _named(parameters: Sequence[str], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    return dict(zip(parameters, args, strict=False), **kwargs)
+    return dict(zip(parameters, args, strict=False), **kwargs) if args else kwargs
 
 
 def _inputs(given: Arguments) -> tuple[Tensor, ...]:
-    return tuple([given[name] for name in _INPUTS if name in given and given[name] is not None])
+    return tuple([given[name] for name in _INPUTS if given.get(name) is not None])
 
 
 def _tables(given: Arguments) -> Any:

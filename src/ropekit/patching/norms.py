@@ -5,7 +5,6 @@ Nothing is decided for good when a model is patched, since the module can be hoo
 
 from collections.abc import ItemsView
 from itertools import product
-from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,7 +19,6 @@ from .subclass import Code, code_of, is_stock, is_unchanged
 
 # PyTorch has no public way to ask for hooks. These are the eight collections that `Module.__call__` itself looks at.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_hooks_in = itemgetter(*_HOOKS)
 _GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 _PLAIN = (nn.Parameter, Tensor)  # a subclass is a shard or a quantised weight
@@ -59,11 +57,9 @@ def as_rms_norm(module: Any, x: Tensor, across_heads: bool) -> RMSNorm | None:
 
     It is None under `torch.compile` and other tracers: they should see the module, and a compiler fuses it anyway.
     """
-    if is_watched() or not isinstance(module, nn.Module) or type(x) is not Tensor:
+    if is_watched() or not isinstance(module, nn.Module) or type(x) is not Tensor or has_hooks(module):
         return None
-    state = module.__dict__
-    if any(_hooks_in(state)) or any(_GLOBAL_HOOKS):  # `has_hooks`, in a quicker way that no compiler follows
-        return None
+    state = vars(module)
     weight = state["_parameters"].get("weight")
     # Weights in float8 need a cast by the module.
     if weight is not None and (type(weight) not in _PLAIN or weight.itemsize < 2 or weight.device != x.device):

@@ -50,6 +50,7 @@ def try_with_tables(
     if is_watched() or type(cos) is not Tensor:
         return None
     shape, tensors = cos.shape, xs + (cos, sin)  # noqa: RUF005
+    # As `flatten` gives it: 5 and 6 are the places of cos and sin in `Sources`.
     form: Form = plan.text, layout, False, True, xs[0].shape[-1:], shape[2:], shape[-1:], 5, len(shape), 6, len(shape)
     if norm is not None:
         if (weight := norm.weight) is None:
